@@ -1,0 +1,1 @@
+"""Traces, the live load generator and the virtual-time simulator."""

@@ -1,0 +1,1 @@
+"""The kvroute command, and the commands that run several parts in one process."""

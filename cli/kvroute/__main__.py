@@ -1,0 +1,3 @@
+from kvroute.main import main
+
+main()

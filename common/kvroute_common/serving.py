@@ -1,0 +1,54 @@
+"""What every long-running command does: run a loop, listen on a port, stop on a signal."""
+
+import asyncio
+import os
+import signal
+import ssl
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+from aiohttp import web
+
+from kvroute_common.errors import UserError
+
+T = TypeVar("T")
+
+# Thousands of clients may connect at once; the kernel caps this at its own limit.
+BACKLOG = 4096
+
+
+def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, T]]) -> T:
+    """Runs `main(stop)` on uvloop. SIGTERM or SIGINT sets `stop`; a second signal cancels."""
+
+    async def supervised() -> T:
+        stop = asyncio.Event()
+        task = asyncio.create_task(main(stop))
+
+        def on_signal() -> None:
+            if stop.is_set():
+                task.cancel()
+            stop.set()
+
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, on_signal)
+        return await task
+
+    try:
+        return uvloop.run(supervised())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+async def listen(
+    runner: web.BaseRunner[Any], host: str, port: int, tls: ssl.SSLContext | None = None
+) -> int:
+    """Sets `runner` up and binds it. Returns the port, which the kernel picks if given 0."""
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=BACKLOG, ssl_context=tls).start()
+    except OSError as error:
+        await runner.cleanup()
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+        raise UserError(f"cannot listen on {host}:{port}: {cause}") from error
+    return int(runner.addresses[0][1])

@@ -1,0 +1,53 @@
+"""A router's `/status`, which the operator reads. None means unknown, never zero."""
+
+import msgspec
+
+from kvroute_common.wire import Role, WorkerState
+
+
+class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """One worker, over all its ranks. Load is what every router replica has put on it."""
+
+    worker: str
+    url: str
+    role: Role = "both"
+    state: WorkerState = "ready"
+    ranks: int = 1
+    active_requests: int = 0
+    waiting_requests: int | None = None
+    queued_prefill_tokens: int = 0
+    # The share of the last ten seconds or so in which it had prompts to prefill.
+    prefill_busy: float = 0.0
+    kv_usage: float | None = None
+    # Recent hits of this router's requests that no other worker could have served.
+    unique_hit_tokens: float = 0.0
+
+
+class RoutingHealth(msgspec.Struct, frozen=True):
+    """Whether routing rests on the engines' real caches. `reason` is one CamelCase word."""
+
+    ok: bool = True
+    reason: str = "Exact"
+    message: str = ""
+
+
+class PoolStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """Apart from `workers`, the figures are this router's own: add them up over replicas."""
+
+    router: str
+    ready: bool = True
+    workers: tuple[WorkerStatus, ...] = ()
+    # Held at the router, for a saturated worker or for the first worker to start.
+    queued_requests: int = 0
+    queued_tokens: int = 0
+    in_flight_requests: int = 0
+    # Since a request was last queued or in flight, or else since the router started.
+    idle_seconds: float = 0.0
+    # These describe the last half minute or so.
+    requests_per_second: float = 0.0
+    prompt_tokens_per_second: float = 0.0
+    predicted_hit_rate: float | None = None
+    actual_hit_rate: float | None = None
+    ttft_mean_ms: float | None = None
+    ttft_p90_ms: float | None = None
+    cache_routing: RoutingHealth = RoutingHealth()

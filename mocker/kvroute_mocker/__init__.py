@@ -1,0 +1,1 @@
+"""A simulated engine that speaks a real engine's wire."""

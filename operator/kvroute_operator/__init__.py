@@ -1,0 +1,1 @@
+"""Turns each RoutedModel into workers, routers, NATS and a Service."""

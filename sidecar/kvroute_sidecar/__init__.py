@@ -1,0 +1,1 @@
+"""Mirrors one engine's KV cache and load, and publishes them to the routers."""
