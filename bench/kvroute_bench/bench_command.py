@@ -1,0 +1,110 @@
+"""`kvroute bench`."""
+
+import contextlib
+import logging
+import resource
+import sys
+from typing import Any, get_args
+
+import click
+import uvloop
+
+from kvroute_bench.live import replay
+from kvroute_bench.live.bodies import PromptForm
+from kvroute_bench.live.replay import MAX_IN_FLIGHT
+from kvroute_bench.options import WORKLOADS_HELP, Number, trace_options
+from kvroute_bench.progress import progress_bar
+from kvroute_bench.report import Summary, format_json, format_table
+from kvroute_bench.traces import load_trace
+
+log = logging.getLogger(__name__)
+
+_NOTABLE_LAG_MS = 1000
+
+
+@click.command(epilog=WORKLOADS_HELP)
+@trace_options
+@click.option("--url", required=True, help="An OpenAI endpoint, such as http://127.0.0.1:8000.")
+@click.option("--model", help="The model to ask for.  [default: the first that the endpoint lists]")
+@click.option("--api-key", help="Sent as a bearer token.")
+@click.option("--speed", type=Number(0.001, 1e6), default=1.0, help="Send this many times faster.")
+@click.option(
+    "--scale-down",
+    type=click.IntRange(1, 2**16),
+    default=1,
+    help="Divide prompt and output lengths by this power of two, to suit smaller caches.",
+)
+@click.option(
+    "--prompts",
+    "form",
+    type=click.Choice(get_args(PromptForm)),
+    default="text",
+    help="Send generated prompts as completions of text or token ids, or as chat messages.",
+)
+@click.option(
+    "--prompt-seed",
+    type=int,
+    help="Repeat the generated prompts of another run.  [default: new ones, so caches start cold]",
+)
+@click.option(
+    "--ignore-eos/--no-ignore-eos",
+    default=True,
+    help="Make generated requests run to their full length. Not every server accepts it.",
+)
+@click.option(
+    "--timeout-seconds",
+    "timeout_s",
+    type=Number(0.001, 86_400),
+    default=600.0,
+    help="Count a request as failed after this long.",
+)
+def command(
+    source: str,
+    limit: int | None,
+    rate: float | None,
+    seed: int,
+    chunk_tokens: int,
+    as_json: bool,
+    url: str,
+    speed: float,
+    scale_down: int,
+    **sending: Any,
+) -> None:
+    """Replay a trace against any OpenAI endpoint, and report hit rate and latency.
+
+    TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. The exit
+    status is 1 if any request fails.
+
+    \b
+    Examples:
+      kvroute bench chat --url http://127.0.0.1:8000 --limit 500
+      kvroute bench conversation_trace.jsonl --url http://127.0.0.1:8000 --speed 3 --json
+    """
+    trace = load_trace(source, limit=limit, rate=rate, seed=seed, chunk_tokens=chunk_tokens)
+    trace = trace.scaled_down(scale_down).sped_up(speed)
+    _allow_open_files(2 * MAX_IN_FLIGHT)
+    label = f"{len(trace.requests):,} requests over {trace.duration_s:,.0f} s"
+    with progress_bar(label, len(trace.requests)) as step:
+        summary = uvloop.run(replay(trace, url, on_done=step, **sending))
+    _explain_gaps(summary)
+    click.echo(format_json(summary) if as_json else format_table({"endpoint": summary}))
+    if summary.failed:
+        sys.exit(1)
+
+
+def _allow_open_files(count: int) -> None:
+    """Every stream is a socket, and shells often start with a limit of 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _explain_gaps(summary: Summary) -> None:
+    if summary.hit_rate is None and summary.failed < summary.requests:
+        log.warning(
+            "no hit rate: no answer gave usage.prompt_tokens_details.cached_tokens; start vLLM "
+            "with --enable-prompt-tokens-details or SGLang with --enable-cache-report"
+        )
+    if (lag_ms := summary.send_lag_max_ms or 0) > _NOTABLE_LAG_MS:
+        log.warning("requests went out up to %.1f s late: lower --speed", lag_ms / 1000)

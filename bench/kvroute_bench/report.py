@@ -1,0 +1,142 @@
+"""What a run measured, as a table or as JSON. `bench`, `simulate` and `demo` share it."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+# Failures are grouped by their message; further kinds are counted as "other".
+MAX_ERROR_KINDS = 10
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    """Latencies are those of the requests that succeeded. None means not measured."""
+
+    requests: int
+    failed: int
+    errors: dict[str, int]
+    duration_s: float
+    # Cached prompt tokens over all prompt tokens, by the engines' own count.
+    hit_rate: float | None
+    ttft_mean_ms: float | None
+    ttft_p50_ms: float | None
+    ttft_p90_ms: float | None
+    ttft_p99_ms: float | None
+    itl_mean_ms: float | None
+    itl_p50_ms: float | None
+    itl_p99_ms: float | None
+    # The most uncached prompt tokens that any worker took, over the workers' mean.
+    imbalance: float | None
+    requests_by_worker: dict[str, int]
+    # Only from a simulation.
+    pooled_lru_hit_rate: float | msgspec.UnsetType = msgspec.UNSET
+    gpu_hours: float | msgspec.UnsetType = msgspec.UNSET
+    # Only from a live run: how far the client fell behind the trace.
+    send_lag_max_ms: float | msgspec.UnsetType = msgspec.UNSET
+
+
+class Tally:
+    """Collects a run's measurements. `workers` names those that count even if they get nothing."""
+
+    def __init__(self, workers: Sequence[str] = ()) -> None:
+        self.token_gaps_s = array("f")
+        self._ttfts_s = array("d")
+        self._errors: Counter[str] = Counter()
+        self._prompt_tokens = 0
+        self._cached_tokens: int | None = None
+        self._requests_by_worker = Counter(dict.fromkeys(workers, 0))
+        self._uncached_by_worker = Counter(dict.fromkeys(workers, 0))
+
+    def served(
+        self, ttft_s: float, prompt_tokens: int, cached_tokens: int | None, worker: str | None
+    ) -> None:
+        self._ttfts_s.append(ttft_s)
+        self._prompt_tokens += prompt_tokens
+        if cached_tokens is not None:
+            self._cached_tokens = (self._cached_tokens or 0) + cached_tokens
+        if worker is not None:
+            self._requests_by_worker[worker] += 1
+            self._uncached_by_worker[worker] += prompt_tokens - (cached_tokens or 0)
+
+    def failed(self, reason: str) -> None:
+        is_listed = reason in self._errors or len(self._errors) < MAX_ERROR_KINDS
+        self._errors[reason if is_listed else "other"] += 1
+
+    def summary(self, duration_s: float) -> Summary:
+        ttft_mean, ttft_p50, ttft_p90, ttft_p99 = _mean_and_percentiles_ms(self._ttfts_s)
+        itl_mean, itl_p50, _, itl_p99 = _mean_and_percentiles_ms(self.token_gaps_s)
+        work = self._uncached_by_worker
+        return Summary(
+            requests=len(self._ttfts_s) + self._errors.total(),
+            failed=self._errors.total(),
+            errors=dict(self._errors.most_common()),
+            duration_s=round(duration_s, 2),
+            hit_rate=_ratio(self._cached_tokens, self._prompt_tokens),
+            ttft_mean_ms=ttft_mean,
+            ttft_p50_ms=ttft_p50,
+            ttft_p90_ms=ttft_p90,
+            ttft_p99_ms=ttft_p99,
+            itl_mean_ms=itl_mean,
+            itl_p50_ms=itl_p50,
+            itl_p99_ms=itl_p99,
+            imbalance=_ratio(max(work.values(), default=0) * len(work), work.total()),
+            requests_by_worker=dict(sorted(self._requests_by_worker.items())),
+        )
+
+
+def _ratio(part: int | None, whole: int) -> float | None:
+    return round(part / whole, 4) if part is not None and whole else None
+
+
+def _mean_and_percentiles_ms(seconds: Sequence[float]) -> list[float | None]:
+    if not seconds:
+        return [None] * 4
+    values = np.asarray(seconds)
+    figures = [values.mean(dtype=float), *np.percentile(values, [50, 90, 99])]
+    return [round(1000 * float(figure), 2) for figure in figures]
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "hit_rate": ("hit rate", "{:.1%}".format),
+    "pooled_lru_hit_rate": ("pooled LRU", "{:.1%}".format),
+    "ttft_mean_ms": ("TTFT mean", _milliseconds),
+    "ttft_p50_ms": ("p50", _milliseconds),
+    "ttft_p90_ms": ("p90", _milliseconds),
+    "ttft_p99_ms": ("p99", _milliseconds),
+    "itl_mean_ms": ("ITL mean", _milliseconds),
+    "itl_p99_ms": ("p99", _milliseconds),
+    "imbalance": ("imbalance", "{:.2f}".format),
+    "gpu_hours": ("GPU-hours", "{:,.2f}".format),
+    "failed": ("failed", "{:,}".format),
+}
+
+
+def format_table(summaries: Mapping[str, Summary]) -> str:
+    """One row a run. Columns that no run measured are left out."""
+    columns = [["", *summaries]]
+    for field, (title, show) in _COLUMNS.items():
+        values = [getattr(summary, field) for summary in summaries.values()]
+        cells = [show(value) if isinstance(value, int | float) else "-" for value in values]
+        if set(cells) != {"-"}:
+            columns.append([title, *cells])
+    padded = [
+        [(str.rjust if position else str.ljust)(cell, max(map(len, column))) for cell in column]
+        for position, column in enumerate(columns)
+    ]
+    lines = ["  ".join(row) for row in zip(*padded, strict=True)]
+    lines.append("Times are in ms. TTFT is time to first token, and ITL inter-token latency.")
+    for name, summary in summaries.items():
+        lines += [f"{name}: {count:,} failed: {why}" for why, count in summary.errors.items()]
+    return "\n".join(lines)
+
+
+def format_json(results: Any) -> str:
+    """`results` is a Summary, or any nest of dicts and lists of them."""
+    return msgspec.json.format(msgspec.json.encode(results)).decode()

@@ -1,0 +1,170 @@
+"""Reads JSON Lines: rows in Mooncake's format, or a log of OpenAI requests."""
+
+import logging
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from kvroute_bench.traces.lines import numbered_lines
+from kvroute_bench.traces.trace import CHUNK_TOKENS, Logged, Request, Trace
+from kvroute_common.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS = 5_000_000
+DEFAULT_OUTPUT_TOKENS = 200
+UNTIMED_REQUESTS_PER_SECOND = 10.0
+
+# As milliseconds these would be a trace that starts on its twelfth day.
+_UNIX_SECONDS = (1e9, 1e10)
+_MAX_TIMESTAMP_MS = 1e13
+
+PromptLength = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+OutputLength = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+
+
+class _MooncakeRow(msgspec.Struct):
+    input_length: PromptLength
+    output_length: OutputLength
+    hash_ids: list[int | str]
+
+
+class _Message(msgspec.Struct):
+    role: str
+
+
+class _LoggedBody(msgspec.Struct):
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)] | None = None
+    prompt: str | list[Any] | None = None
+    max_tokens: OutputLength | None = None
+    max_completion_tokens: OutputLength | None = None
+
+
+def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
+    parser = _RowParser(chunk_tokens)
+    requests: list[Request] = []
+    for number, line in numbered_lines(path):
+        try:
+            request = parser.parse(_decode(line))._replace(line=number)
+            _check_against(requests, request)
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise UserError(f"{path}, line {number}: {error}") from error
+        requests.append(request)
+    if not requests:
+        raise UserError(f"{path} has no requests")
+    if parser.short_rows:
+        log.warning(
+            "%d rows have too few hash_ids for blocks of %d tokens, so the rest of their prompts "
+            "counts as unshared; --trace-block-size sets another size",
+            parser.short_rows,
+            chunk_tokens,
+        )
+    return _in_order(requests, chunk_tokens)
+
+
+def _decode(line: str) -> dict[str, Any]:
+    try:
+        row = msgspec.json.decode(line)
+    except UnicodeError:
+        raise ValueError("not valid text; save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"expected one JSON object a line ({error})") from None
+    if not isinstance(row, dict):
+        raise ValueError("expected one JSON object a line")
+    return row
+
+
+def _check_against(earlier: list[Request], request: Request) -> None:
+    if not earlier:
+        return
+    if len(earlier) == MAX_REQUESTS:
+        raise ValueError(f"a trace can have at most {MAX_REQUESTS:,} requests")
+    first = earlier[0]
+    if bool(first.logged) != bool(request.logged):
+        raise ValueError(
+            f"OpenAI requests and Mooncake rows cannot be mixed; see line {first.line}"
+        )
+    if math.isnan(first.arrival_s) != math.isnan(request.arrival_s):
+        raise ValueError(f"either every row has a timestamp or none has; see line {first.line}")
+
+
+def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
+    if math.isnan(requests[0].arrival_s):
+        log.info("no timestamps: %g requests a second unless --rate", UNTIMED_REQUESTS_PER_SECOND)
+        at_once = [each._replace(arrival_s=0.0) for each in requests]
+        return Trace(at_once, chunk_tokens).at_rate(UNTIMED_REQUESTS_PER_SECOND)
+    requests.sort(key=lambda each: each.arrival_s)
+    start_s = requests[0].arrival_s
+    shifted = [each._replace(arrival_s=round(each.arrival_s - start_s, 6)) for each in requests]
+    return Trace(shifted, chunk_tokens)
+
+
+def _seconds(timestamp: object) -> float:
+    """NaN for a row with no timestamp."""
+    if timestamp is None:
+        return math.nan
+    try:
+        moment = msgspec.convert(timestamp, float, strict=False)
+    except msgspec.ValidationError:
+        return _iso_seconds(timestamp)
+    if not 0 <= moment < _MAX_TIMESTAMP_MS:
+        raise ValueError(f"timestamp {moment:g} is not a time in milliseconds or Unix seconds")
+    return moment if _UNIX_SECONDS[0] <= moment < _UNIX_SECONDS[1] else moment / 1000
+
+
+def _iso_seconds(timestamp: object) -> float:
+    try:
+        moment = datetime.fromisoformat(str(timestamp).strip())
+    except ValueError:
+        raise ValueError(
+            f"timestamp {timestamp!r:.40} is neither a number nor an ISO 8601 time"
+        ) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+class _RowParser:
+    """Numbers the chunks of one file, whose own ids may be strings or 64-bit hashes."""
+
+    def __init__(self, chunk_tokens: int) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._numbers: dict[object, int] = {}
+        self.short_rows = 0
+
+    def parse(self, row: dict[str, Any]) -> Request:
+        arrival_s = _seconds(row.get("timestamp"))
+        if "hash_ids" in row or "input_length" in row:
+            return self._mooncake(arrival_s, msgspec.convert(row, _MooncakeRow, strict=False))
+        return _logged(arrival_s, row)
+
+    def _mooncake(self, arrival_s: float, row: _MooncakeRow) -> Request:
+        needed = math.ceil(row.input_length / self._chunk_tokens)
+        if len(row.hash_ids) > needed:
+            raise ValueError(
+                f"{len(row.hash_ids)} hash_ids are too many for {row.input_length} tokens in "
+                f"blocks of {self._chunk_tokens}; --trace-block-size sets another size"
+            )
+        self.short_rows += len(row.hash_ids) < row.input_length // self._chunk_tokens
+        ids: list[object] = [str(each) for each in row.hash_ids]
+        ids += [object()] * (needed - len(ids))
+        chunks = tuple(self._numbers.setdefault(each, len(self._numbers)) for each in ids)
+        return Request(arrival_s, row.input_length, max(1, row.output_length), chunks)
+
+
+def _logged(arrival_s: float, row: dict[str, Any]) -> Request:
+    """A bare request body, or one wrapped as in OpenAI's batch files."""
+    body = row.get("body") or row.get("request") or row
+    if isinstance(body, str):
+        body = _decode(body)
+    known = msgspec.convert(body, _LoggedBody, strict=False)
+    if not known.messages and not known.prompt:
+        raise ValueError(
+            "expected input_length, output_length and hash_ids, "
+            "or an OpenAI request with messages or a prompt"
+        )
+    path = "/v1/chat/completions" if known.messages else "/v1/completions"
+    output_tokens = known.max_completion_tokens or known.max_tokens or DEFAULT_OUTPUT_TOKENS
+    fields = {key: value for key, value in body.items() if key != "timestamp"}
+    return Request(arrival_s, 0, output_tokens, logged=Logged(path, fields))
