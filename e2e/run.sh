@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# Runs the tests on throwaway clusters: kind where Docker or Podman runs, else the local cluster.
+#
+#   run.sh quick                                what CI runs
+#   run.sh full                                 everything
+#   run.sh control-plane [PYTEST_ARGUMENT...]   e2e/control_plane, where no pod is scheduled
+#   run.sh pods [PYTEST_ARGUMENT...]            e2e/pods, with the image and the chart
+#
+# PYTHON names an interpreter that has the project's dev extra; the default is .venv's.
+set -euo pipefail
+# shellcheck source=e2e/cluster/common.sh
+source "$(dirname "$0")/cluster/common.sh"
+
+PYTHON=${PYTHON:-$ROOT/.venv/bin/python}
+export KVROUTE_E2E_IMAGE=localhost/kvroute:e2e
+
+local_up() { # SUITE
+  if [[ $1 == control-plane ]]; then
+    "$HERE/cluster.sh" up "$work/cluster" --control-plane-only
+  else
+    "$HERE/cluster.sh" up "$work/cluster"
+    "$HERE/cluster.sh" load-image "$work/cluster" "$work/image.tar"
+    export KVROUTE_E2E_NATS_IMAGE=$NATS_IMAGE
+  fi
+}
+local_exec() { exec "$HERE/cluster.sh" exec "$work/cluster" "$@"; }
+local_down() { "$HERE/cluster.sh" down "$work/cluster"; }
+
+kind_up() { # SUITE
+  export KUBECONFIG=$work/kubeconfig KVROUTE_E2E_CLUSTER=kind
+  kind create cluster --name "kvroute-$$" --config "$ROOT/e2e/kind.yaml" --wait 5m
+  if [[ $1 == control-plane ]]; then
+    kubectl cordon --selector kubernetes.io/os=linux
+  else
+    kind load image-archive --name "kvroute-$$" "$work/image.tar"
+  fi
+}
+kind_exec() { exec "$@"; }
+kind_down() { kind delete cluster --name "kvroute-$$" --kubeconfig "$work/kubeconfig"; }
+
+choose_cluster() {
+  local engine
+  if engine=$(container_engine); then
+    command -v kind >/dev/null || die "kind is missing: install it, or stop $engine"
+    export KIND_EXPERIMENTAL_PROVIDER=$engine
+    cluster=kind
+    { command -v kubectl && command -v helm; } >/dev/null || "$HERE/setup.sh" tools
+  else
+    require_root "without Docker or Podman, the test cluster"
+    cluster=local
+  fi
+}
+
+take_down() {
+  if [[ -n $tests ]]; then kill "$tests" 2>/dev/null || true; fi
+  [[ -z $work ]] || { "${cluster}_down" && rm -rf --one-file-system "$work"; }
+  tests='' work=''
+}
+
+run_suite() { # SUITE PYTEST_ARGUMENT...
+  local suite=$1
+  shift
+  work=$(mktemp -d /tmp/kvroute-e2e.XXXXXX)
+  [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$KVROUTE_E2E_IMAGE" "$work/image.tar"
+  "${cluster}_up" "$suite"
+  # In the background, so that a signal is handled at once and not when the tests end.
+  "${cluster}_exec" "$PYTHON" -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" &
+  tests=$!
+  wait "$tests"
+  tests=''
+  take_down
+}
+
+[[ ${1:-} =~ ^(quick|full|control-plane|pods)$ ]] || usage
+choose_cluster
+cd "$ROOT"
+tests='' work=''
+trap 'trap "" INT TERM HUP; take_down' EXIT
+trap 'exit 130' INT TERM HUP
+case $1 in
+  quick) run_suite control-plane -m "not full"; run_suite pods -m "not full" ;;
+  full) run_suite control-plane; run_suite pods ;;
+  *) run_suite "$@" ;;
+esac
