@@ -41,7 +41,7 @@ def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, T]])
 
 
 async def listen(
-    runner: web.BaseRunner[Any], host: str, port: int, tls: ssl.SSLContext | None = None
+    runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> int:
     """Sets `runner` up and binds it. Returns the port, which the kernel picks if given 0."""
     await runner.setup()
