@@ -10,10 +10,13 @@ from collections.abc import Iterable
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from kvroute_common.native import choose
+
+IMPLEMENTATION = choose("kvroute_common._hashing")
 TOKEN_BYTES = 4
 
 
-def pack_tokens(token_ids: Iterable[int]) -> bytes:
+def python_pack_tokens(token_ids: Iterable[int]) -> bytes:
     """Raises TypeError or OverflowError for anything but integers that fit in a u32."""
     return array("I", token_ids).tobytes()
 
@@ -33,11 +36,26 @@ def root_seed(adapter: str | None = None, salt: str | None = None) -> int:
     return xxh3_64_intdigest(msgspec.msgpack.encode((adapter or "", salt or "")))
 
 
-def chain(tokens: bytes, block_size: int, parent: int) -> bytes:
+def python_chain(tokens: bytes, block_size: int, parent: int) -> bytes:
     """Packed hashes of the whole blocks in `tokens`."""
+    if block_size < 1:
+        raise ValueError(f"block size {block_size} is not positive")
     step = block_size * TOKEN_BYTES
     hashes = array("Q")
     for end in range(step, len(tokens) + 1, step):
         parent = xxh3_64_intdigest(tokens[end - step : end], parent)
         hashes.append(parent)
     return hashes.tobytes()
+
+
+if IMPLEMENTATION == "native":
+    from kvroute_common import _hashing
+
+    chain = _hashing.chain
+
+    def pack_tokens(token_ids: Iterable[int]) -> bytes:
+        return _hashing.pack_list(token_ids) or python_pack_tokens(token_ids)
+
+else:
+    chain = python_chain
+    pack_tokens = python_pack_tokens

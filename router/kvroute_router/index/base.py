@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 
 
 class BlockIndex(Protocol):
-    """Hashes are packed u64. Naming a holder that is not open is a ValueError."""
+    """Hashes are packed u64. Naming a holder that is not open is a ValueError.
+
+    After a MemoryError a change may be partly applied, and the holder's digest then shows it.
+    """
 
     def open(self) -> int:
         """A new, empty holder: the lowest number that is free."""
