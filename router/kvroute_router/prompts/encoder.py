@@ -1,55 +1,114 @@
-"""Request bodies to prompts."""
+"""Request bodies to prompts, with a local tokenizer and chat template."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
-
-from kvroute_common.hashing import pack_tokens
+from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_common.wire import Engine
-from kvroute_router.prompts import builtin
-from kvroute_router.prompts.prompt import Prompt, PromptError
+from kvroute_router.prompts import request
+from kvroute_router.prompts.dialects import RENDERERS
+from kvroute_router.prompts.dialects.chat import MEDIA_MARK, Json
+from kvroute_router.prompts.model_files import BOM, ModelFiles, read_model_files
+from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
+from kvroute_router.prompts.template import ChatTemplate
+from kvroute_router.prompts.token_cache import TokenCache, choose_marker
+from kvroute_router.prompts.tokenizer import PackedTokenizer, rebuild_choices
+
+_SAMPLE_ROLES = ("user", "assistant", "user", "assistant", "user")
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer_json: str, template: str) -> None:
-        self._tokenizer = Tokenizer.from_str(tokenizer_json).compile()
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
-        self._template = environment.from_string(template)
-        self.vocab_size = self._tokenizer.get_vocab_size()
+    """Safe to share between threads."""
+
+    def __init__(self, files: ModelFiles, *, rebuild: bool, keep_bom: bool = False) -> None:
+        self.files = files
+        self._tokenizer = PackedTokenizer(files, rebuild)
+        self._templates = {
+            name: ChatTemplate(text if keep_bom else text.removeprefix(BOM), files.special_tokens)
+            for name, text in files.templates.items()
+        }
+        default = self._templates.get("default")
+        sample = default.try_render(_SAMPLE_ROLES) if default else ""
+        self.cache = TokenCache(self._tokenizer, choose_marker(self._tokenizer, sample))
+        self.vocab_size = self._tokenizer.compiled.get_vocab_size()
 
     def encode_text(self, text: str) -> bytes:
-        ids = self._tokenizer.encode(text, add_special_tokens=False).ids_dlpack
-        return np.from_dlpack(ids).astype("<u4").tobytes()
+        """Packed ids, with no start or end token added."""
+        return self._tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.compiled.decode(ids, skip_special_tokens=False)
 
-    def encode(self, path: str, body: dict[str, Any], engine: Engine) -> list[Prompt]:
+    def encode(self, path: str, body: Json, engine: Engine) -> list[Prompt]:
+        """One prompt for each in the request. Raises PromptError, and never changes `body`."""
         try:
-            if "messages" in body:
-                items = [
-                    self._template.render(
-                        messages=body["messages"],
-                        tools=body.get("tools"),
-                        template_arguments=body.get("chat_template_kwargs") or {},
-                        add_generation_prompt=True,
-                    )
-                ]
+            if given := request.prompts_from_ids(path, body, engine):
+                return given
+            if request.is_chat(path, body):
+                prompts = [self._encode_chat(path, body, engine)]
             else:
-                items = body["prompt" if "prompt" in body else "input"]
-                if isinstance(items, str) or isinstance(items[0], int):
-                    items = [items]
-            packed = [self.encode_text(i) if isinstance(i, str) else pack_tokens(i) for i in items]
-        except Exception as error:
-            raise PromptError("invalid_request", "the request has no usable prompt") from error
-        return [Prompt(tokens, len(tokens) // 4, True) for tokens in packed]
+                prompts = [self._encode_plain(t, body, engine) for t in request.batch(path, body)]
+            return [request.for_route(prompt, path, body, engine) for prompt in prompts]
+        except request.WRONG_SHAPE as error:
+            raise request.invalid() from error
+
+    def _encode_plain(self, text: str, body: Json, engine: Engine) -> Prompt:
+        tokens = self.cache.encode(text)
+        if engine == "sglang" or body.get("add_special_tokens", True):
+            return self._framed(request.whole(tokens), body, engine)
+        return request.truncate(request.whole(tokens), body, engine)
+
+    def _encode_chat(self, path: str, body: Json, engine: Engine) -> Prompt:
+        template = self._template_for(body, engine)
+        chat = request.as_chat(path, body, template)
+        text, continuation = RENDERERS[engine](chat, template)
+        if MEDIA_MARK in text:
+            prompt = self._up_to_media(text)
+        elif continuation:
+            prompt = request.whole(self.cache.encode(text) + self.encode_text(continuation))
+        else:
+            prompt = request.whole(self.cache.encode(text))
+        if engine != "sglang" and chat.get("add_special_tokens"):
+            return self._framed(prompt, chat, engine)
+        return request.truncate(prompt, chat, engine)
+
+    def _template_for(self, body: Json, engine: Engine) -> ChatTemplate:
+        if body.get("chat_template") or "chat_template" in (body.get("chat_template_kwargs") or ()):
+            raise PromptError("unsupported", "the request brings its own chat template")
+        if engine == "vllm" and self.files.vllm_ignores_template:
+            raise PromptError("unsupported", "vLLM renders this model's chats without a template")
+        for_tools = self._templates.get("tool_use") if body.get("tools") else None
+        if template := for_tools or self._templates.get("default"):
+            return template
+        raise PromptError("template", "the model has no chat template: pass --chat-template")
+
+    def _up_to_media(self, text: str) -> Prompt:
+        before, *after = text.split(MEDIA_MARK)
+        tokens = self.cache.encode(before)
+        text_tokens = (len(tokens) + len(self.cache.encode("".join(after)))) // TOKEN_BYTES
+        return Prompt(tokens, text_tokens + len(after) * MEDIA_TOKENS, False)
+
+    def _framed(self, prompt: Prompt, body: Json, engine: Engine) -> Prompt:
+        """Adds the tokenizer's start and end tokens, and truncates."""
+        opening, closing = self._tokenizer.opening, self._tokenizer.closing
+        added = (len(opening) + len(closing)) // TOKEN_BYTES
+        limit = body.get("truncate_prompt_tokens") or 0
+        if limit > added and not body.get("truncation_side"):
+            # With no side named the tokenizer truncates, and it spares the tokens that it adds.
+            body = {"truncate_prompt_tokens": limit - added}
+            prompt, body = request.truncate(prompt, body, engine), {}
+        tokens = opening + prompt.tokens + (closing if prompt.exact else b"")
+        return request.truncate(Prompt(tokens, prompt.length + added, prompt.exact), body, engine)
+
+
+def readings(files: ModelFiles) -> Iterator[PromptEncoder]:
+    """The ways in which engines read these files, the likeliest first."""
+    has_bom = any(text.startswith(BOM) for text in files.templates.values())
+    for rebuild, keep_bom in product(rebuild_choices(files), (False, True)[: 1 + has_bom]):
+        yield PromptEncoder(files, rebuild=rebuild, keep_bom=keep_bom)
 
 
 def load_encoder(tokenizer: str, chat_template: Path | None = None) -> PromptEncoder:
-    return PromptEncoder(builtin.tokenizer_json(), builtin.chat_template())
+    """Blocks. `tokenizer` is "builtin", a folder or a hub id. Raises UserError."""
+    return next(readings(read_model_files(tokenizer, chat_template)))

@@ -12,6 +12,9 @@ Reason = Literal[
     "invalid_request", "unsupported", "template", "no_tokenizer", "engine", "overloaded"
 ]
 
+# A guess at the length of an image, a sound or a video, for counting load.
+MEDIA_TOKENS = 512
+
 
 class Prompt(NamedTuple):
     # Packed u32: the prefix that can be matched, which ends before any image or audio.

@@ -1,0 +1,103 @@
+"""Compares our tokens with an engine's for fixed samples, to tell which part is wrong."""
+
+import asyncio
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from kvroute_common.wire import Engine
+from kvroute_router.prompts import request
+from kvroute_router.prompts.dialects.chat import Json
+from kvroute_router.prompts.encoder import PromptEncoder, readings
+from kvroute_router.prompts.prompt import PromptError
+from kvroute_router.prompts.remote import EngineTokenizer
+
+Diagnosis = Literal["tokenizer", "template", "agree", "unknown"]
+
+_TEXT = "The cache's 1,024 blocks:\n\n1.   42 naïve tokens, 世界 🙂\n\tif (x != y) {  return; }"
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Tells the weather.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
+_TURNS = [
+    {"role": "user", "content": "Hello."},
+    {"role": "assistant", "content": "Hello! How can I help?"},
+    {"role": "user", "content": "Is it raining?"},
+]
+# The plain text comes first: a wrong tokenizer spoils the chats too.
+_SAMPLES: tuple[tuple[str, Json], ...] = (
+    (request.COMPLETIONS, {"prompt": _TEXT}),
+    (request.CHAT, {"messages": _TURNS}),
+    (request.CHAT, {"messages": [{"role": "system", "content": "Be brief."}, *_TURNS]}),
+    (request.CHAT, {"messages": _TURNS, "tools": [_TOOL]}),
+)
+
+
+class Sample(NamedTuple):
+    path: str
+    body: Json
+    engine_tokens: bytes
+
+
+class Comparison(NamedTuple):
+    diagnosis: Diagnosis
+    # The reading of the model's files to use from now on.
+    encoder: PromptEncoder
+    # Why the diagnosis is unknown, or where the first sample that differs does so.
+    detail: str = ""
+
+
+def _excerpt(encoder: PromptEncoder, tokens: list[int], start: int) -> str:
+    return repr(encoder.decode([t for t in tokens[start : start + 12] if t < encoder.vocab_size]))
+
+
+def _judge(encoder: PromptEncoder, samples: list[Sample], engine: Engine) -> Comparison:
+    for path, body, engine_tokens in samples:
+        try:
+            tokens = encoder.encode(path, body, engine)[0].tokens
+        except PromptError as error:
+            if error.reason == "unsupported":
+                continue
+            return Comparison("template", encoder, str(error))
+        if tokens != engine_tokens and path == request.COMPLETIONS:
+            return Comparison("tokenizer", encoder, "the ids of a plain text differ")
+        if tokens != engine_tokens:
+            ours, theirs = (memoryview(t).cast("I").tolist() for t in (tokens, engine_tokens))
+            pairs = enumerate(zip(ours, theirs, strict=False))
+            start = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+            detail = (
+                f"from token {start} of a sample chat we have {_excerpt(encoder, ours, start)} "
+                f"and the engine has {_excerpt(encoder, theirs, start)}"
+            )
+            return Comparison("template", encoder, detail)
+    if len(samples) == 1 and encoder.files.templates:
+        return Comparison("unknown", encoder, "plain text agrees, but the engine gave no chat")
+    return Comparison("agree", encoder)
+
+
+def _judge_readings(encoder: PromptEncoder, samples: list[Sample], engine: Engine) -> Comparison:
+    verdict = _judge(encoder, samples, engine)
+    if verdict.diagnosis in ("tokenizer", "template"):
+        for reading in readings(encoder.files):
+            other = _judge(reading, samples, engine)
+            if other.diagnosis == "agree":
+                return other
+    return verdict
+
+
+async def compare(encoder: PromptEncoder, engines: EngineTokenizer, engine: Engine) -> Comparison:
+    """If we differ, tries the other ways in which the engine may have read the same files."""
+    samples = []
+    for path, body in _SAMPLES:
+        try:
+            prompts = await engines.prompts(path, body, msgspec.json.encode(body), engine, None)
+            samples.append(Sample(path, body, prompts[0].tokens))
+        except PromptError as error:
+            # An engine may refuse a system message or tools, and still be compared on the rest.
+            if not samples:
+                return Comparison("unknown", encoder, str(error))
+    return await asyncio.to_thread(_judge_readings, encoder, samples, engine)

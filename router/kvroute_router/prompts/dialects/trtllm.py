@@ -1,0 +1,47 @@
+"""Chat rendering as TensorRT-LLM does it."""
+
+from kvroute_router.prompts.dialects import chat
+from kvroute_router.prompts.dialects.chat import Json, Rendered
+from kvroute_router.prompts.template import ChatTemplate
+
+
+def _tool_call(call: Json) -> Json:
+    function = call["function"]
+    arguments = chat.parse_arguments(function.get("arguments"))
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _message(sent: Json) -> Json:
+    role, content = sent["role"], sent.get("content") or ""
+    message = {"role": role, "content": content}
+    if not isinstance(content, str):
+        message["content"] = chat.join_lines(content)
+    if role == "assistant":
+        if calls := sent.get("tool_calls"):
+            message["tool_calls"] = [_tool_call(call) for call in calls]
+        if (reasoning := sent.get("reasoning") or sent.get("reasoning_content")) is not None:
+            message["reasoning_content"] = reasoning
+    elif role == "tool" and "tool_call_id" in sent:
+        message["tool_call_id"] = sent["tool_call_id"]
+    return message
+
+
+def _tool(sent: Json) -> Json:
+    function = {key: sent["function"].get(key) for key in ("name", "description", "parameters")}
+    return {"type": "function", "function": function}
+
+
+def render(body: Json, template: ChatTemplate) -> Rendered:
+    messages = [_message(sent) for sent in body["messages"]]
+    if continued := body.get("continue_final_message"):
+        messages[-1] = chat.mark_end(messages[-1])
+    tools = body.get("tools")
+    text = chat.render_chat(
+        template,
+        messages,
+        body.get("chat_template_kwargs") or {},
+        tools=None if tools is None else [_tool(tool) for tool in tools],
+        documents=body.get("documents"),
+        add_generation_prompt=body.get("add_generation_prompt", True),
+    )
+    return Rendered(chat.cut_at_end(text) if continued else text)

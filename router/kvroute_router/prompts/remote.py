@@ -1,0 +1,209 @@
+"""Asks the engines for a request's tokens, when the router cannot work them out."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvroute_common.hashing import pack_tokens
+from kvroute_common.wire import Engine
+from kvroute_router.prompts import request
+from kvroute_router.prompts.dialects import vllm
+from kvroute_router.prompts.dialects.chat import Json, has_media
+from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
+
+# A request waits this long for its tokens, over all attempts, and is then routed by load.
+TIMEOUT_SECONDS = 3.0
+ATTEMPTS = 2
+# An engine that failed is asked last for this long.
+SHUN_SECONDS = 10.0
+# vLLM's render routes are off by default. This is how often they are tried again.
+RENDER_RETRY_SECONDS = 60.0
+MAX_PENDING = 512
+# Each text of a batch is a call of its own.
+MAX_TEXTS = 32
+MAX_REPLY_BYTES = 32 * 2**20
+
+_CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
+
+
+class _RefusedError(PromptError):
+    def __init__(self, route: str, status: int) -> None:
+        hint = ": it wants an API key" if status == 401 else ""
+        reason = "invalid_request" if status in (400, 422) else "engine"
+        super().__init__(reason, f"the engine answered {route} with {status}{hint}")
+        self.status = status
+
+
+def _tokenize_chat_body(chat: Json, engine: Engine) -> Json:
+    """/tokenize knows fewer fields than a chat, so some go under other names."""
+    body = {key: chat[key] for key in ("messages", *_CHAT_FIELDS) if chat.get(key) is not None}
+    if engine == "vllm":
+        body["chat_template_kwargs"] = vllm.template_arguments(chat)
+        body["messages"] = [
+            {"reasoning": m["reasoning_content"]} | m if m.get("reasoning_content") else m
+            for m in chat["messages"]
+        ]
+    return body
+
+
+class EngineTokenizer:
+    """Spreads its calls over the engines in turn."""
+
+    def __init__(self, urls: Callable[[], Sequence[str]], api_key: str | None) -> None:
+        self._urls = urls
+        self._authorization = f"Bearer {api_key}" if api_key else None
+        self._session: aiohttp.ClientSession | None = None
+        self._turn = 0
+        self._pending = 0
+        self._shunned_until: dict[str, float] = {}
+        self._render_off_until = 0.0
+
+    async def prompts(
+        self, path: str, body: Json, raw: bytes, engine: Engine, authorization: str | None
+    ) -> list[Prompt]:
+        if self._pending >= MAX_PENDING:
+            raise PromptError("overloaded", "too many requests wait for the engines to tokenize")
+        failure = PromptError("no_tokenizer", "there is no tokenizer, and no engine to ask")
+        authorization = self._authorization or authorization
+        self._pending += 1
+        try:
+            for url in self._next_urls():
+                try:
+                    async with asyncio.timeout(TIMEOUT_SECONDS / ATTEMPTS):
+                        return await self._ask(url, path, body, raw, engine, authorization)
+                except _RefusedError as error:
+                    if error.status < 500:
+                        raise
+                    failure = error
+                except (aiohttp.ClientError, OSError) as error:
+                    cause = type(error).__name__
+                    failure = PromptError("engine", f"asking an engine for tokens failed: {cause}")
+                self._shunned_until[url] = time.monotonic() + SHUN_SECONDS
+        except request.WRONG_SHAPE as error:
+            raise request.invalid() from error
+        finally:
+            self._pending -= 1
+        raise failure
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    def _next_urls(self) -> list[str]:
+        now, urls = time.monotonic(), self._urls()
+        self._shunned_until = {url: end for url, end in self._shunned_until.items() if end > now}
+        urls = [url for url in urls if url not in self._shunned_until] or urls
+        self._turn += 1
+        return [urls[(self._turn + step) % len(urls)] for step in range(min(ATTEMPTS, len(urls)))]
+
+    async def _ask(
+        self, url: str, path: str, body: Json, raw: bytes, engine: Engine, authorization: str | None
+    ) -> list[Prompt]:
+        is_chat = request.is_chat(path, body)
+        # Rendering media would make the engine fetch and decode them twice.
+        can_render = is_chat and path != request.EMBEDDINGS and not _mentions_media(path, body)
+        can_render = can_render and engine == "vllm" and not body.get("previous_response_id")
+        render_refused = False
+        if can_render and time.monotonic() >= self._render_off_until:
+            try:
+                tokens = await self._post(url, f"{path}/render", raw, authorization)
+                return [request.whole(tokens)]
+            except _RefusedError as error:
+                if error.status not in (403, 404, 405, 501):
+                    raise
+                render_refused = True
+        if is_chat:
+            prompts = [await self._tokenize_chat(url, path, body, engine, authorization)]
+        else:
+            prompts = await self._tokenize_texts(url, path, body, engine, authorization)
+        # Only now is it known that the route was at fault, and not the request.
+        if render_refused:
+            self._render_off_until = time.monotonic() + RENDER_RETRY_SECONDS
+        return [request.for_route(prompt, path, body, engine) for prompt in prompts]
+
+    async def _tokenize_chat(
+        self, url: str, path: str, body: Json, engine: Engine, authorization: str | None
+    ) -> Prompt:
+        chat = request.as_chat(path, body, None)
+        leading = list(takewhile(lambda message: not has_media(message), chat["messages"]))
+        if len(leading) == len(chat["messages"]):
+            tokens = await self._tokenize(
+                url, body, _tokenize_chat_body(chat, engine), authorization
+            )
+            return request.truncate(request.whole(tokens), chat, engine)
+        if not leading:
+            return Prompt(b"", MEDIA_TOKENS, False)
+        opening = {"add_generation_prompt": False, "continue_final_message": False}
+        asked = _tokenize_chat_body(chat | opening | {"messages": leading}, engine)
+        prompt = request.whole(await self._tokenize(url, body, asked, authorization))
+        return Prompt(prompt.tokens, prompt.length + MEDIA_TOKENS, False)
+
+    async def _tokenize_texts(
+        self, url: str, path: str, body: Json, engine: Engine, authorization: str | None
+    ) -> list[Prompt]:
+        texts = request.batch(path, body)
+        if len(texts) > MAX_TEXTS:
+            raise PromptError("unsupported", "the batch is too large to ask an engine about")
+        prompts = []
+        for text in texts:
+            asked = {"prompt": text, "add_special_tokens": body.get("add_special_tokens", True)}
+            tokens = await self._tokenize(url, body, asked, authorization)
+            prompts.append(request.truncate(request.whole(tokens), body, engine))
+        return prompts
+
+    async def _tokenize(
+        self, url: str, body: Json, asked: Json, authorization: str | None
+    ) -> bytes:
+        model = {"model": body["model"]} if body.get("model") else {}
+        return await self._post(url, "/tokenize", msgspec.json.encode(model | asked), authorization)
+
+    async def _post(self, url: str, route: str, data: bytes, authorization: str | None) -> bytes:
+        if self._session is None:
+            # vLLM closes a connection after 5 idle seconds.
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+            self._session = aiohttp.ClientSession(
+                connector=connector, cookie_jar=aiohttp.DummyCookieJar()
+            )
+        headers = {"Content-Type": "application/json"}
+        if authorization:
+            headers["Authorization"] = authorization
+        async with self._session.post(
+            url.rstrip("/") + route, data=data, headers=headers, allow_redirects=False
+        ) as response:
+            if response.status != 200:
+                raise _RefusedError(route, response.status)
+            reply = bytearray()
+            async for chunk in response.content.iter_any():
+                reply += chunk
+                if len(reply) > MAX_REPLY_BYTES:
+                    raise PromptError("engine", f"the engine's answer to {route} is too large")
+        return _reply_tokens(reply, route)
+
+
+def _mentions_media(path: str, body: Json) -> bool:
+    try:
+        return any(map(has_media, request.as_chat(path, body, None)["messages"]))
+    except PromptError:
+        return False
+
+
+def _reply_tokens(reply: bytearray, route: str) -> bytes:
+    try:
+        fields: Any = msgspec.json.decode(reply)
+        return pack_tokens(fields["tokens" if route == "/tokenize" else "token_ids"])
+    except (*request.WRONG_SHAPE, msgspec.DecodeError) as error:
+        raise PromptError("engine", f"the engine's answer to {route} has no token ids") from error

@@ -1,0 +1,87 @@
+"""A model's tokenizer, built as Transformers builds it, with packed output."""
+
+import json
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Tokenizer
+
+from kvroute_common.errors import UserError
+from kvroute_common.hashing import TOKEN_BYTES
+from kvroute_router.prompts.model_files import ModelFiles, NoLocalTokenizerError
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Transformers 5 trusts `tokenizer_class` for these models, and takes most others' files as is.
+_REBUILT_MODEL_TYPES = ("", "llama", "gpt2", "starcoder2")
+
+
+def _class_pipeline(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The steps that Transformers 5 puts in place of those in tokenizer.json, by class.
+
+    It matters: SmolLM2's file splits off digits and its class does not, which changes the tokens
+    of any whitespace before a number.
+    """
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    step: dict[str, Any]
+    if name == "GPT2Tokenizer":
+        step = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space), "trim_offsets": True}
+    elif name == "LlamaTokenizer":
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    else:
+        return None
+    return {"normalizer": None, "pre_tokenizer": step}
+
+
+def rebuild_choices(files: ModelFiles) -> tuple[bool, ...]:
+    """Whether an engine replaces the file's steps with its class's, the likelier answer first."""
+    is_byte_level = '"ByteLevel"' in files.tokenizer_json
+    pipeline = _class_pipeline(files.tokenizer_config)
+    if pipeline is None or is_byte_level != (pipeline["pre_tokenizer"]["type"] == "ByteLevel"):
+        return (False,)
+    likely = files.model_type in _REBUILT_MODEL_TYPES
+    return (likely, not likely)
+
+
+def _compile(files: ModelFiles, rebuild: bool) -> tokenizers.CompiledTokenizer:
+    text = files.tokenizer_json
+    if rebuild:
+        # Appended as text, where the last of two equal keys wins. Parsing a vocabulary in Python
+        # would hold the GIL for long enough to stall a router that is already serving.
+        steps = json.dumps(_class_pipeline(files.tokenizer_config))
+        text = f"{text.rstrip().removesuffix('}')}, {steps.removeprefix('{')}"
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.padding = tokenizer.truncation = None
+    declared = files.tokenizer_config.get("added_tokens_decoder") or {}
+    tokenizer.add_tokens(
+        [
+            AddedToken(token["content"], **{f: token[f] for f in _TOKEN_FLAGS if f in token})
+            for _, token in sorted(declared.items(), key=lambda entry: int(entry[0]))
+        ]
+    )
+    return tokenizer.compile()
+
+
+class PackedTokenizer:
+    def __init__(self, files: ModelFiles, rebuild: bool) -> None:
+        # A pool of threads would cost more CPU than it saves time.
+        tokenizers.set_max_threads(1)
+        try:
+            self.compiled = _compile(files, rebuild)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            is_spec = '"model"' in files.tokenizer_json and files.tokenizer_json.rstrip()[-1] == "}"
+            raise (NoLocalTokenizerError if is_spec else UserError)(
+                f"cannot load the tokenizer of {files.source}: {str(error)[:200]}"
+            ) from error
+        bare = self.encode("a")
+        framed = np.array(self.compiled.encode("a").ids, "<u4").tobytes()
+        starts = range(0, len(framed) + 1, TOKEN_BYTES)
+        start = next(offset for offset in starts if framed.startswith(bare, offset))
+        # What `add_special_tokens` puts around a text.
+        self.opening, self.closing = framed[:start], framed[start + len(bare) :]
+
+    def encode(self, text: str) -> bytes:
+        ids = self.compiled.encode(text, add_special_tokens=False).ids_dlpack
+        return np.from_dlpack(ids).astype("<u4").tobytes()
