@@ -1,0 +1,1 @@
+"""The admin port: probes, metrics, status, explanations and the dashboard."""

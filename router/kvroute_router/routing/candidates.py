@@ -1,0 +1,112 @@
+"""What a policy sees: for one request, an array per figure with an entry per candidate."""
+
+import numpy as np
+
+from kvroute_router.pool import loads
+from kvroute_router.pool.fleet import Fleet
+from kvroute_router.pool.group import Group
+from kvroute_router.pool.loads import Floats
+from kvroute_router.routing.popularity import Popularity
+from kvroute_router.routing.promises import Promises
+from kvroute_router.routing.request import RouteRequest
+
+
+def _joined(parts: list[Floats]) -> Floats:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class Candidates:
+    """Read-only. Figures are in tokens unless named otherwise, and zero where none is known."""
+
+    def __init__(
+        self,
+        request: RouteRequest,
+        group: Group,
+        fleet: Fleet,
+        promises: Promises,
+        popularity: Popularity,
+        now: float,
+    ) -> None:
+        self.request = request
+        self.group = group
+        self.prompt_tokens = request.prompt_tokens
+        self._popularity = popularity
+        self._now = now
+        self._loads = fleet.loads.values.take(group.slots, axis=1)
+        self._likely_blocks: list[tuple[int, bytes, Floats]] = []
+        reported_parts, likely_parts, offset = [], [], 0
+        for layout in group.layouts:
+            hashes = request.hashes(layout.block_size, group.adapter)
+            reported, likely = layout.match(fleet.index, fleet.guesses, hashes)
+            for target, depth in promises.matching(hashes) if promises else ():
+                member = group.position.get(target, -1) - offset
+                if 0 <= member < len(likely) and depth > likely[member]:
+                    likely[member] = depth
+            offset += len(likely)
+            self._likely_blocks.append((layout.block_size, hashes, likely))
+            reported_parts.append(reported * layout.block_size)
+            likely_parts.append(likely * layout.block_size)
+        # The prefix that each engine has reported and still holds on the device.
+        self.cached_tokens = _joined(reported_parts)
+        # That, plus promised blocks, lower tiers at a discount, and guesses from history.
+        self.reusable_tokens = _joined(likely_parts)
+        self.uncached_tokens = self.prompt_tokens - self.reusable_tokens
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+    @property
+    def copy_tokens(self) -> Floats:
+        """The tokens that a candidate would newly store, each divided by its popularity."""
+        return _joined(
+            [
+                self._popularity.copy_blocks(hashes, likely, self._now) * block_size
+                for block_size, hashes, likely in self._likely_blocks
+            ]
+        )
+
+    @property
+    def dispatched_prefill_tokens(self) -> Floats:
+        """Prefill that has reached the engine and has not yet given a first token."""
+        return self._figure(loads.PREFILL_TOKENS) + self._figure(loads.OUTSIDE_PREFILL_TOKENS)
+
+    @property
+    def held_prefill_tokens(self) -> Floats:
+        """Prefill that waits for the candidate in this router's queue."""
+        return self._figure(loads.HELD_TOKENS)
+
+    @property
+    def active_requests(self) -> Floats:
+        return self._figure(loads.ACTIVE_REQUESTS) + self._figure(loads.OUTSIDE_REQUESTS)
+
+    @property
+    def active_context_tokens(self) -> Floats:
+        return self._figure(loads.CONTEXT_TOKENS)
+
+    @property
+    def waiting_requests(self) -> Floats:
+        """The engine's own queue."""
+        return self._figure(loads.WAITING_REQUESTS)
+
+    @property
+    def kv_usage(self) -> Floats:
+        """The share of the cache that running requests hold, as the engine reports it."""
+        return self._figure(loads.KV_USAGE)
+
+    @property
+    def capacity_tokens(self) -> Floats:
+        return self._figure(loads.CAPACITY_TOKENS)
+
+    @property
+    def slowness(self) -> Floats:
+        """Prefill time as a multiple of the pool's average."""
+        return self._figure(loads.SLOWNESS)
+
+    @property
+    def last_dispatch(self) -> Floats:
+        """Rises with every request that this router sends; 0 for a candidate that has had none."""
+        return self._figure(loads.LAST_DISPATCH)
+
+    def _figure(self, figure: int) -> Floats:
+        row: Floats = self._loads[figure]
+        return row

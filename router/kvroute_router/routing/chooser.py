@@ -1,0 +1,168 @@
+"""Picks the target, or the pair of targets, for a request. Choosing changes no state."""
+
+import logging
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvroute_router.pool.group import Group
+from kvroute_router.pool.loads import Floats
+from kvroute_router.pool.worker import Target
+from kvroute_router.routing.candidates import Candidates
+from kvroute_router.routing.ledger import Ledger
+from kvroute_router.routing.policies import DecodePolicy, LeastLoadedPolicy, Policy, Terms
+from kvroute_router.routing.popularity import Popularity
+from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.settings import RoutingSettings
+
+log = logging.getLogger(__name__)
+
+# A session leaves a worker that has this many requests more than twice the idlest one's.
+SESSION_SLACK_REQUESTS = 16
+_BY_LOAD = LeastLoadedPolicy()
+_FOR_DECODE = DecodePolicy()
+
+
+@dataclass(slots=True)
+class Choice:
+    candidates: Candidates
+    terms: Terms
+    costs: Floats
+    position: int
+    # cost, load, scoring_failed, session or response.
+    reason: str
+
+    @property
+    def target(self) -> Target:
+        return self.candidates.group.targets[self.position]
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self.candidates.cached_tokens[self.position])
+
+    @property
+    def reusable_tokens(self) -> int:
+        return int(self.candidates.reusable_tokens[self.position])
+
+    @property
+    def hashes(self) -> bytes:
+        group, request = self.candidates.group, self.candidates.request
+        return request.hashes(self.target.worker.block_size, group.adapter)
+
+    @property
+    def unique_hit_tokens(self) -> float:
+        """How much of its hit no other candidate could have served."""
+        cached = self.candidates.cached_tokens
+        if not cached[self.position]:
+            return 0.0
+        runner_up = np.partition(cached, -2)[-2] if len(cached) > 1 else 0.0
+        return max(0.0, float(cached[self.position] - runner_up))
+
+
+class Plan(NamedTuple):
+    """`main` gives the answer, after `prefill` has computed the prompt if there is a hand-off."""
+
+    main: Choice
+    prefill: Choice | None = None
+
+    @property
+    def prefiller(self) -> Choice:
+        return self.prefill or self.main
+
+
+class Chooser:
+    def __init__(self, ledger: Ledger, settings: RoutingSettings) -> None:
+        self.popularity = Popularity()
+        self._ledger = ledger
+        self._fleet = ledger.fleet
+        self._settings = settings
+        self._has_logged_failure = False
+
+    def plan(self, request: RouteRequest, rng: random.Random, now: float) -> Plan | None:
+        """None when no worker can take the request."""
+        policy = _BY_LOAD if request.by_load or request.fallback_reason else self._ledger.policy
+        if request.may_split and (plan := self._split(request, policy, rng, now)):
+            return plan
+        group = _untried(self._fleet.group("whole", request.model), request)
+        if not group:
+            return None
+        return Plan(self._follow_bindings(self._choose(request, group, policy, rng, now), now))
+
+    def _split(
+        self, request: RouteRequest, policy: Policy, rng: random.Random, now: float
+    ) -> Plan | None:
+        prefillers = _untried(self._fleet.group("prefill", request.model), request)
+        if not prefillers:
+            return None
+        decoders = _untried(self._fleet.group("decode", request.model), request)
+        if not decoders:
+            return None
+        decode = self._follow_bindings(self._choose(request, decoders, _FOR_DECODE, rng, now), now)
+        worker = decode.target.worker
+        is_light = (
+            request.prompt_tokens - decode.reusable_tokens <= self._settings.local_prefill_tokens
+        )
+        # A worker without the decode role has no connector to receive blocks with.
+        if worker.role == "both" or (is_light and worker.can_serve_alone):
+            return Plan(decode)
+        return Plan(decode, self._choose(request, prefillers, policy, rng, now))
+
+    def _choose(
+        self, request: RouteRequest, group: Group, policy: Policy, rng: random.Random, now: float
+    ) -> Choice:
+        candidates = Candidates(
+            request, group, self._fleet, self._ledger.promises, self.popularity, now
+        )
+        try:
+            return _cheapest(candidates, policy, rng, "load" if policy is _BY_LOAD else "cost")
+        except Exception:
+            # A policy can be a user's code, and no fault in it may cost a request.
+            if not self._has_logged_failure:
+                self._has_logged_failure = True
+                log.exception("the policy failed; such requests go to the least loaded worker")
+            return _cheapest(candidates, _BY_LOAD, rng, "scoring_failed")
+
+    def _follow_bindings(self, choice: Choice, now: float) -> Choice:
+        candidates, ledger = choice.candidates, self._ledger
+        request = candidates.request
+        for name, bindings, reason in (
+            (request.previous_response_id, ledger.responses, "response"),
+            (request.session_id, ledger.sessions, "session"),
+        ):
+            bound = None if name is None else bindings.lookup(name, now)
+            target = self._fleet.target(*bound) if bound else None
+            position = candidates.group.position.get(target) if target else None
+            # Only one worker has a stored response, however busy it is.
+            if position is not None and (
+                reason == "response" or not self._is_overloaded(candidates, position)
+            ):
+                return Choice(candidates, choice.terms, choice.costs, position, reason)
+        return choice
+
+    def _is_overloaded(self, candidates: Candidates, position: int) -> bool:
+        queued = candidates.dispatched_prefill_tokens + candidates.held_prefill_tokens
+        active = candidates.active_requests
+        # Moving costs the session its cache, so it waits for as long as that would take.
+        patience = max(self._settings.saturation_tokens, candidates.reusable_tokens[position])
+        return bool(
+            queued[position] > queued.min() + patience
+            or active[position] > 2 * active.min() + SESSION_SLACK_REQUESTS
+        )
+
+
+def _untried(group: Group, request: RouteRequest) -> Group:
+    if not request.failed_workers:
+        return group
+    return group.where(lambda target: target.worker.id not in request.failed_workers)
+
+
+def _cheapest(candidates: Candidates, policy: Policy, rng: random.Random, reason: str) -> Choice:
+    terms = policy.terms(candidates)
+    costs = np.zeros(len(candidates))
+    for term in terms.values():
+        costs += term
+    # A cost that is not a number leaves no tie, and raises.
+    ties = (costs == costs[costs.argmin()]).nonzero()[0]
+    return Choice(candidates, terms, costs, int(ties[rng.randrange(len(ties))]), reason)

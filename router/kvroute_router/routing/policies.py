@@ -1,0 +1,166 @@
+"""A policy prices each candidate as a sum of named terms. The lowest wins; ties break at random.
+
+Other packages add theirs as a `Policy` subclass in the entry point group `kvroute.policies`.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections import Counter
+from importlib.metadata import entry_points
+
+import numpy as np
+
+from kvroute_common.errors import UserError
+from kvroute_common.hashing import unpack_hashes
+from kvroute_router.pool.loads import Floats
+from kvroute_router.pool.worker import Target
+from kvroute_router.routing.candidates import Candidates
+
+ENTRY_POINT_GROUP = "kvroute.policies"
+
+Terms = dict[str, Floats]
+
+
+class Policy(ABC):
+    # Whether a request waits at the router while its chosen worker is saturated.
+    holds_requests = False
+
+    @abstractmethod
+    def terms(self, candidates: Candidates) -> Terms:
+        """Must change no state: it also answers `/route`, and runs again for a held request."""
+
+    def on_start(self, target: Target, hashes: bytes) -> None:  # noqa: B027
+        """A prompt with these packed block hashes was given to `target`."""
+
+    def on_end(self, target: Target, hashes: bytes) -> None:  # noqa: B027
+        """That request has ended."""
+
+
+class KvPolicy(Policy):
+    """Where the request starts soonest, at the least harm to the pool's cache. In tokens."""
+
+    holds_requests = True
+    # A second copy of a prefix evicts something else.
+    copy_weight = 8.0
+    request_tokens = 200.0
+    context_weight = 0.01
+
+    def terms(self, candidates: Candidates) -> Terms:
+        # Slowness scales only the load, so that idle workers tie however fast they are.
+        slowness = candidates.slowness
+        queued = candidates.dispatched_prefill_tokens + candidates.held_prefill_tokens
+        return {
+            "queued_prefill": queued * slowness,
+            "uncached": candidates.uncached_tokens,
+            "second_copy": self.copy_weight * candidates.copy_tokens,
+            "active_requests": self.request_tokens * candidates.active_requests * slowness,
+            "active_context": self.context_weight * candidates.active_context_tokens,
+        }
+
+
+class DecodePolicy(Policy):
+    """The decode side of a hand-off: the lightest batch that has room for the prompt. In tokens."""
+
+    # A cached block saves a transfer, which is far cheaper than the prefill it stands for.
+    transfer_weight = 0.1
+
+    def terms(self, candidates: Candidates) -> Terms:
+        capacity = candidates.capacity_tokens
+        free = capacity * (1 - candidates.kv_usage)
+        return {
+            "active_requests": KvPolicy.request_tokens * candidates.active_requests,
+            "active_context": KvPolicy.context_weight * candidates.active_context_tokens,
+            "kv_usage": KvPolicy.context_weight * (capacity - free),
+            "no_room": np.maximum(candidates.uncached_tokens - free, 0) * (capacity > 0),
+            "transfer": self.transfer_weight * candidates.uncached_tokens,
+        }
+
+
+class OverlapPolicy(Policy):
+    """The largest cached share, less the engine's own KV usage and queue."""
+
+    def terms(self, candidates: Candidates) -> Terms:
+        waiting = candidates.waiting_requests
+        return {
+            "cached_share": -2 * candidates.reusable_tokens / max(1, candidates.prompt_tokens),
+            "kv_usage": candidates.kv_usage,
+            "waiting": waiting / max(1, waiting.max()),
+        }
+
+
+class BlocksPolicy(Policy):
+    """Prefill, queued and new, plus the distinct blocks of running requests and this one."""
+
+    prefill_weight = 1.0
+
+    def __init__(self) -> None:
+        self._active: dict[Target, Counter[int]] = {}
+
+    def terms(self, candidates: Candidates) -> Terms:
+        prefill = candidates.dispatched_prefill_tokens + candidates.uncached_tokens
+        active = [self._distinct_tokens(target, candidates) for target in candidates.group.targets]
+        return {"prefill": self.prefill_weight * prefill, "active_blocks": np.array(active, float)}
+
+    def on_start(self, target: Target, hashes: bytes) -> None:
+        if hashes:
+            self._active.setdefault(target, Counter()).update(unpack_hashes(hashes))
+
+    def on_end(self, target: Target, hashes: bytes) -> None:
+        if not hashes:
+            return
+        active = self._active[target]
+        for block in unpack_hashes(hashes):
+            if (users := active.pop(block)) > 1:
+                active[block] = users - 1
+        if not active:
+            del self._active[target]
+
+    def _distinct_tokens(self, target: Target, candidates: Candidates) -> int:
+        block_size = target.worker.block_size
+        prompt = memoryview(candidates.request.hashes(block_size, candidates.group.adapter))
+        active = self._active.get(target, ())
+        shared = bisect_left(prompt.cast("Q"), True, key=lambda block: block not in active)
+        return (len(active) - shared) * block_size + candidates.prompt_tokens
+
+
+class LeastLoadedPolicy(Policy):
+    def terms(self, candidates: Candidates) -> Terms:
+        return {"active_requests": candidates.active_requests}
+
+
+class RoundRobinPolicy(Policy):
+    """Whoever has waited longest for a turn."""
+
+    def terms(self, candidates: Candidates) -> Terms:
+        return {"last_turn": candidates.last_dispatch}
+
+
+class RandomPolicy(Policy):
+    def terms(self, candidates: Candidates) -> Terms:
+        return {"tie": np.zeros(len(candidates))}
+
+
+POLICIES: dict[str, type[Policy]] = {
+    "kv": KvPolicy,
+    "overlap": OverlapPolicy,
+    "blocks": BlocksPolicy,
+    "least-loaded": LeastLoadedPolicy,
+    "round-robin": RoundRobinPolicy,
+    "random": RandomPolicy,
+}
+
+
+def load_policy(name: str) -> Policy:
+    if name in POLICIES:
+        return POLICIES[name]()
+    added = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in added.names:
+        known = ", ".join([*POLICIES, *sorted(added.names)])
+        raise UserError(f"there is no policy {name!r}; choose from {known}")
+    try:
+        policy = added[name].load()()
+    except Exception as error:
+        raise UserError(f"the policy {name!r} failed to load: {error!r}") from error
+    if not isinstance(policy, Policy):
+        raise UserError(f"the policy {name!r} is not a subclass of {__name__}.Policy")
+    return policy

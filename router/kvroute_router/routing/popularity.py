@@ -1,0 +1,60 @@
+"""How many recent requests contained each block, in fixed memory.
+
+Popularity only falls along a chain, so it is kept for a sample of depths, and taking the running
+minimum along a prompt hides most collisions between blocks that share a counter.
+"""
+
+import math
+
+import numpy as np
+
+from kvroute_common.wire import HASH_BYTES
+from kvroute_router.pool.loads import Floats
+
+HALF_LIFE_SECONDS = 10.0
+COUNTERS = 2**19
+# New counts are scaled up instead of old ones down, until the scale grows this many doublings.
+RESCALE_AFTER_HALF_LIVES = 20
+# Block counts at which a prompt is sampled: each of the first few, then 15% apart.
+SAMPLED_DEPTHS = np.unique(np.geomspace(1, 2**24, 120).astype(np.intp))
+_SAMPLED_POSITIONS = SAMPLED_DEPTHS - 1
+_EDGES = np.concatenate([[0], SAMPLED_DEPTHS]).astype(np.float64)
+
+
+class Popularity:
+    def __init__(self) -> None:
+        self._counters = np.zeros(COUNTERS, np.float32)
+        self._scaled_from: float | None = None
+
+    def record(self, hashes: bytes, now: float) -> None:
+        if self._scaled_from is None:
+            self._scaled_from = now
+        elif now - self._scaled_from > RESCALE_AFTER_HALF_LIVES * HALF_LIFE_SECONDS:
+            self._counters *= self._fade(now)
+            self._scaled_from = now
+        self._counters[self._counter_numbers(hashes)] += 1 / self._fade(now)
+
+    def copy_blocks(self, hashes: bytes, held_blocks: Floats, now: float) -> Floats:
+        """For each depth held: the sum, over the blocks beyond it, of 1 / max(1, earlier uses)."""
+        block_count = len(hashes) // HASH_BYTES
+        counts = self._counters[self._counter_numbers(hashes)]
+        fade = self._fade(now)
+        if not len(counts) or float(counts[0]) * fade <= 1:
+            return block_count - held_blocks
+        uses = np.maximum(np.minimum.accumulate(counts) * fade, 1)
+        # A sample speaks for the blocks since the one before it; the last also for the tail.
+        edges = _EDGES[: len(counts) + 1].copy()
+        edges[-1] = block_count
+        beyond = np.zeros(len(edges))
+        beyond[:-1] = np.cumsum(((edges[1:] - edges[:-1]) / uses)[::-1])[::-1]
+        return np.interp(held_blocks, edges, beyond)
+
+    def _fade(self, now: float) -> float:
+        since = now if self._scaled_from is None else self._scaled_from
+        return math.exp2((since - now) / HALF_LIFE_SECONDS)
+
+    @staticmethod
+    def _counter_numbers(hashes: bytes) -> np.typing.NDArray[np.int64]:
+        blocks = np.frombuffer(hashes, np.int64)
+        samples = SAMPLED_DEPTHS.searchsorted(len(blocks), "right")
+        return blocks[_SAMPLED_POSITIONS[:samples]] & (COUNTERS - 1)

@@ -1,0 +1,76 @@
+"""What routing needs to know about a request, and how it can be refused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvroute_common.hashing import chain, root_seed
+from kvroute_router.prompts import Prompt
+
+# For charging a request whose prompt could not be tokenized.
+BYTES_PER_TOKEN = 4
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class RouteRequest:
+    """One client request. A retry submits the same object again, with `failed_workers` grown."""
+
+    arrived_at: float
+    # A batch is matched by its first prompt and charged for all of them.
+    prompts: Sequence[Prompt] = ()
+    model: str | None = None
+    cache_salt: str | None = None
+    is_streaming: bool = True
+    body_bytes: int = 0
+    # Route by load alone: there is no cache to match (embeddings), or see `fallback_reason`.
+    by_load: bool = False
+    # Why there are no prompts, as a label from a small fixed set.
+    fallback_reason: str | None = None
+    # Whether prefill may run on another worker.
+    may_split: bool = False
+    session_id: str | None = None
+    previous_response_id: str | None = None
+    priority: int = 0
+    tenant: str = ""
+    expected_tokens: int | None = None
+    failed_workers: set[str] = field(default_factory=set)
+    # Set by the lease, so that a stream continued on another worker has one first token.
+    first_token_at: float | None = None
+    _hashes: dict[tuple[int, str | None], bytes] = field(default_factory=dict, init=False)
+
+    @property
+    def prompt_tokens(self) -> int:
+        if len(self.prompts) == 1:
+            return self.prompts[0].length
+        if not self.prompts:
+            return self.body_bytes // BYTES_PER_TOKEN
+        return sum(prompt.length for prompt in self.prompts)
+
+    def hashes(self, block_size: int, adapter: str | None) -> bytes:
+        """The first prompt's block hashes."""
+        key = (block_size, adapter)
+        if key not in self._hashes:
+            tokens = self.prompts[0].tokens if self.prompts else b""
+            self._hashes[key] = chain(tokens, block_size, root_seed(adapter, self.cache_salt))
+        return self._hashes[key]
+
+    def use_hashes(self, block_size: int, hashes: bytes) -> None:
+        """For callers that have a prompt's hashes and not its tokens."""
+        self._hashes[block_size, None] = hashes
+
+
+class Refusal(NamedTuple):
+    status: int
+    code: str
+    message: str
+    retry_after_seconds: int | None = None
+
+
+NO_WORKER = Refusal(503, "no_worker_available", "No worker is ready for this model.", 1)
+QUEUE_FULL = Refusal(429, "queue_full", "Every worker is busy and the queue is full.", 1)
+QUEUE_TIMEOUT = Refusal(429, "queue_timeout", "No worker became free in time.", 5)
+WAKE_TIMEOUT = Refusal(503, "no_worker_available", "No worker for this model started in time.", 10)
+
+
+def unknown_model(model: str) -> Refusal:
+    return Refusal(404, "model_not_found", f"The model `{model[:200]}` does not exist.")
