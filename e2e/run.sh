@@ -12,7 +12,8 @@ set -euo pipefail
 source "$(dirname "$0")/cluster/common.sh"
 
 PYTHON=${PYTHON:-$ROOT/.venv/bin/python}
-export KVROUTE_E2E_IMAGE=localhost/kvroute:e2e
+# The second tag stands for the next release, in tests of upgrades.
+IMAGE=localhost/kvroute:e2e NEXT_IMAGE=localhost/kvroute:e2e-next
 
 local_up() { # SUITE
   if [[ $1 == control-plane ]]; then
@@ -20,7 +21,7 @@ local_up() { # SUITE
   else
     "$HERE/cluster.sh" up "$work/cluster"
     "$HERE/cluster.sh" load-image "$work/cluster" "$work/image.tar"
-    export KVROUTE_E2E_NATS_IMAGE=$NATS_IMAGE
+    "$HERE/cluster.sh" tag-image "$work/cluster" "$IMAGE" "$NEXT_IMAGE"
   fi
 }
 local_exec() { exec "$HERE/cluster.sh" exec "$work/cluster" "$@"; }
@@ -33,6 +34,8 @@ kind_up() { # SUITE
     kubectl cordon --selector kubernetes.io/os=linux
   else
     kind load image-archive --name "kvroute-$$" "$work/image.tar"
+    "$KIND_EXPERIMENTAL_PROVIDER" exec "kvroute-$$-control-plane" \
+      ctr --namespace k8s.io images tag "$IMAGE" "$NEXT_IMAGE"
   fi
 }
 kind_exec() { exec "$@"; }
@@ -61,7 +64,7 @@ run_suite() { # SUITE PYTEST_ARGUMENT...
   local suite=$1
   shift
   work=$(mktemp -d /tmp/kvroute-e2e.XXXXXX)
-  [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$KVROUTE_E2E_IMAGE" "$work/image.tar"
+  [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$IMAGE" "$work/image.tar"
   "${cluster}_up" "$suite"
   # In the background, so that a signal is handled at once and not when the tests end.
   "${cluster}_exec" "$PYTHON" -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" &

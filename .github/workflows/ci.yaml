@@ -24,7 +24,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: sudo apt-get update && sudo apt-get install --yes libxxhash-dev nats-server
+      - run: sudo apt-get update && sudo apt-get install --yes nats-server
       - run: make lint test
 
   kind:

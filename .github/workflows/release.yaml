@@ -46,7 +46,6 @@ jobs:
         env:
           # The extensions use the stable ABI, so one wheel serves every later Python.
           CIBW_BUILD: cp311-manylinux_*
-          CIBW_BEFORE_ALL: dnf install --assumeyes epel-release && dnf install --assumeyes xxhash-devel
           CIBW_TEST_COMMAND: >-
             python -c "import kvroute_common._hashing, kvroute_router.index._index" &&
             kvroute demo --exit

@@ -4,6 +4,7 @@
 #   cluster.sh up         STATE [--control-plane-only]
 #   cluster.sh down       STATE               stop and wipe; STATE/log is kept
 #   cluster.sh load-image STATE ARCHIVE.tar
+#   cluster.sh tag-image  STATE NAME NEW_NAME
 #   cluster.sh exec       STATE COMMAND...    in the cluster's network, with KUBECONFIG set
 #
 # STATE is a folder for this cluster alone. Everything runs under one PID 1 in private namespaces,
@@ -13,7 +14,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 NODE=node1 NODE_IP=10.200.0.1 POD_CIDR=10.244.0.0/24 SERVICE_CIDR=10.96.0.0/16 API_IP=10.96.0.1
-PAUSE_IMAGE=localhost/pause:local
+PAUSE_IMAGE=localhost/pause:local NATS_IMAGE=localhost/nats:local
 START_TIMEOUT_SECONDS=300
 
 # shellcheck source=e2e/cluster/config.sh
@@ -136,10 +137,17 @@ cmd_load_image() {
   import_archive <"$1"
 }
 
+cmd_tag_image() {
+  (($# == 2)) || usage
+  require_up
+  on_node ctr --namespace k8s.io images tag --force "$@" >/dev/null
+}
+
 cmd_exec() {
   (($#)) || usage
   require_up
-  export KUBECONFIG=$RUN/admin.kubeconfig KUBECACHEDIR=$RUN/cache KVROUTE_E2E_CLUSTER=local
+  export KUBECONFIG=$RUN/admin.kubeconfig KUBECACHEDIR=$RUN/cache
+  export KVROUTE_E2E_CLUSTER=local KVROUTE_E2E_NATS_IMAGE=$NATS_IMAGE
   exec nsenter --target "$(init_pid)" --net "$@"
 }
 
@@ -163,7 +171,7 @@ done
 RUN=$STATE/run PKI=$STATE/run/pki NAME=k8s-$(sha256sum <<<"$STATE" | cut -c1-8)
 case $action in
   up | down) lock_state ;;
-  load-image | exec | _enter | _init) ;;
+  load-image | tag-image | exec | _enter | _init) ;;
   *) usage ;;
 esac
 "cmd_${action//-/_}" "$@"

@@ -8,7 +8,6 @@ TOOLS=$ROOT/.tools/k8s
 IMAGE_STORE=${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/kvroute/images
 # What the Dockerfile's FROM lines name.
 BASE_IMAGE=$(sed -n 's/^ARG BASE_IMAGE=//p' "$ROOT/Dockerfile")
-NATS_IMAGE=localhost/nats:local
 export PATH=$TOOLS/bin:$PATH:/usr/sbin:/sbin
 
 say() { echo "${0##*/}: $*" >&2; }

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from kubernetes import config
+from kubernetes.client import ApiException
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import NotFoundError
 
@@ -82,6 +83,18 @@ class Kube:
             self._call("delete", self._resource(kind), name=name, namespace=namespace)
         except NotFoundError:
             return
+
+    def http(self, pod, port, path, body=None):
+        """JSON from a pod's port, through the API server. With a body it is a POST."""
+        metadata = pod["metadata"]
+        url = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}:{port}/proxy"
+        try:
+            response = self._client.request(
+                "get" if body is None else "post", url + path, body=body, serialize=False
+            )
+        except ApiException as error:
+            raise AssertionError(f"{metadata['name']}{path}: {error.status} {error.body}") from None
+        return json.loads(response.read())
 
     def _resource(self, kind):
         return self._client.resources.get(api_version=API_VERSIONS.get(kind, "v1"), kind=kind)

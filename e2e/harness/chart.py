@@ -1,0 +1,41 @@
+"""The chart, installed with the image that run.sh built."""
+
+import os
+
+import yaml
+
+from harness.kube import ROOT
+
+IMAGE_REPOSITORY = "localhost/kvroute"
+IMAGE = f"{IMAGE_REPOSITORY}:e2e"
+NEXT_IMAGE = f"{IMAGE_REPOSITORY}:e2e-next"
+RELEASE = "kvroute"
+NAMESPACE = "kvroute-system"
+
+
+def nats_image():
+    """The chart's default, except on the local cluster, which cannot pull it."""
+    values = yaml.safe_load((ROOT / "charts/kvroute/values.yaml").read_text())
+    return os.environ.get("KVROUTE_E2E_NATS_IMAGE", values["nats"]["image"])
+
+
+def make_restricted_namespace(kube, name):
+    """Every pod of ours runs in one, so no test passes unless they meet that level."""
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    kube.apply(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
+    )
+
+
+def install(kube, image=IMAGE, **values):
+    """Installs or upgrades, and waits for the operator."""
+    values["image.repository"], values["image.tag"] = image.split(":")
+    values["nats.image"] = nats_image()
+    make_restricted_namespace(kube, NAMESPACE)
+    settings = [f"--set={name}={value}" for name, value in values.items()]
+    kube.helm("upgrade", "--install", RELEASE, "charts/kvroute", "-n", NAMESPACE, *settings)
+    wait_for_operator(kube)
+
+
+def wait_for_operator(kube):
+    kube.kubectl("rollout", "status", "deployment", "-n", NAMESPACE, "--timeout=5m")

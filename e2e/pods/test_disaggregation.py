@@ -1,0 +1,42 @@
+"""A second pool for prefill, added to and removed from a live model."""
+
+import pytest
+
+from harness.client import chat_request, new_chat
+from harness.model import SLOW
+from harness.waiting import wait_for
+
+pytestmark = pytest.mark.full
+
+
+def workers_by_role(model):
+    (answer,) = model.ask_routers("/workers")
+    return {entry["role"]: entry for entry in answer["workers"] if entry["state"] == "ready"}
+
+
+def test_adding_and_removing_prefill_drops_no_request(client, namespace):
+    model = namespace.deploy("split", router={"replicas": 1}, worker={"args": SLOW})
+    messages = new_chat(3000)
+    combined = client.chat(model.wait_until_settled(), messages)
+
+    long_prompt, short_prompt = new_chat(3000), new_chat(20)
+    requests = [chat_request(model, long_prompt, 30), chat_request(model, short_prompt, 4)]
+    with client.load(*requests * 2) as load:
+        model.change(prefill={"replicas": 1})
+        wait_for(lambda: model.deployment("prefill"), "the prefill pool")
+        workers = workers_by_role(model.wait_until_settled())
+        assert set(workers) == {"prefill", "decode"}
+
+        split = client.chat(model, messages)
+        assert split["text"] == combined["text"]
+        assert split["worker"] == workers["decode"]["worker"]
+        wait_for(
+            lambda: workers_by_role(model)["prefill"]["cached_blocks"] > 0,
+            "the prefill worker to hold prompts",
+        )
+        load.wait_for_more()
+
+        model.change(prefill=None)
+        wait_for(lambda: not model.deployment("prefill"), "the prefill pool to go")
+        assert set(workers_by_role(model.wait_until_settled())) == {"both"}
+        load.wait_for_more()
