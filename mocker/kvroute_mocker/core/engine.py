@@ -96,6 +96,11 @@ class Engine:
         self.ranks[request.rank].source_ready(request, now)
         self._commanded(request.rank, now)
 
+    def renew_hold(self, request: Request, now: float) -> None:
+        """Restarts the timeout of `request`'s held blocks."""
+        self._catch_up(now)
+        self.ranks[request.rank].renew_hold(request, now)
+
     def reset_cache(self, now: float) -> bool:
         """Empties every rank's cache, or none if any block is in use."""
         self._catch_up(now)

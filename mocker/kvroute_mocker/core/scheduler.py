@@ -94,6 +94,10 @@ class Scheduler:
         if self.receiving.get(request) == math.inf:
             self.receiving[request] = self._transfer_end(request, now)
 
+    def renew_hold(self, request: Request, now: float) -> None:
+        if self.held.pop(request, None) is not None:
+            self.held[request] = now + self._config.hold_seconds
+
     def cancel(self, request: Request) -> bool:
         if request in self.waiting:
             self._dequeue(request)

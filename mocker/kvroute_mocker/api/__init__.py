@@ -1,0 +1,1 @@
+"""The inference routes that all dialects share."""

@@ -1,0 +1,142 @@
+"""`kvroute mocker`."""
+
+import asyncio
+import logging
+import math
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from kvroute_common import wire
+from kvroute_common.serving import run_until_signalled
+from kvroute_mocker.config import MockerConfig
+from kvroute_mocker.server import Mocker
+
+log = logging.getLogger(__name__)
+DEFAULTS = MockerConfig()
+PORT = click.IntRange(0, 65535)
+
+
+class Number(click.FloatRange):
+    """A range that NaN is not in."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+@click.command()
+@click.option("--model", default=DEFAULTS.model, help="The name under which it serves.")
+@click.option(
+    "--engine",
+    type=click.Choice(get_args(wire.Engine)),
+    default=DEFAULTS.engine,
+    help="Whose routes, events and metrics it speaks.",
+)
+@click.option("--host", default=DEFAULTS.host, help="Address to listen on.")
+@click.option("--port", type=PORT, default=8000, help="HTTP port.")
+@click.option(
+    "--events",
+    metavar="ZMQ_ADDR",
+    help="Publish KV events here; DP rank r takes the port plus r. Without it there are none, "
+    "but for trtllm's polled ones.",
+)
+@click.option("--events-connect", is_flag=True, help="Connect to --events instead of binding it.")
+@click.option("--replay", metavar="ZMQ_ADDR", help="Replay missed events here.")
+@click.option(
+    "--buffer-steps",
+    type=click.IntRange(1, 1_000_000),
+    default=DEFAULTS.buffer_steps,
+    help="Event batches kept for replay or polling.",
+)
+@click.option(
+    "--tokenizer", metavar="ID_OR_DIR", default=DEFAULTS.tokenizer, help="Tokenizer to use."
+)
+@click.option(
+    "--chat-template",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Jinja template to use instead of the tokenizer's.",
+)
+@click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter to serve. Repeatable.")
+@click.option("--api-key", help="Demand this bearer token.")
+@click.option(
+    "--block-size",
+    type=click.IntRange(1, 65_536),
+    default=DEFAULTS.block_size,
+    help="Tokens in a KV block.",
+)
+@click.option(
+    "--cache-tokens",
+    type=click.IntRange(2, 2**31),
+    default=DEFAULTS.cache_tokens,
+    help="Size of each DP rank's KV cache.",
+)
+@click.option(
+    "--dp-size",
+    type=click.IntRange(1, wire.MAX_RANKS),
+    default=DEFAULTS.dp_size,
+    help="Data-parallel ranks, each with its own cache.",
+)
+@click.option(
+    "--max-num-seqs",
+    type=click.IntRange(1, 65_536),
+    default=DEFAULTS.max_num_seqs,
+    help="Most sequences in a rank's batch.",
+)
+@click.option(
+    "--max-model-len",
+    type=click.IntRange(2, 2**24),
+    show_default="131072, or the cache if smaller",
+    help="Most tokens in a prompt and its output.",
+)
+@click.option(
+    "--speedup",
+    type=Number(0.001, 1_000_000),
+    default=DEFAULTS.speedup,
+    help="Run this many times faster than the timing model.",
+)
+@click.option(
+    "--startup-seconds",
+    type=Number(0, 86_400),
+    default=DEFAULTS.startup_seconds,
+    help="Answer 503 for this long, like an engine that loads a model.",
+)
+@click.option(
+    "--role",
+    type=click.Choice(get_args(wire.Role)),
+    default=DEFAULTS.role,
+    help="Its part in disaggregated serving.",
+)
+@click.option(
+    "--bootstrap-port",
+    type=PORT,
+    show_default="8998 for sglang, else any free port",
+    help="Where decode workers fetch KV from this one.",
+)
+@click.option(
+    "--handoff-seconds",
+    type=Number(0.01, 86_400),
+    show_default="300 for sglang, else 30",
+    help="How long one side of a hand-off waits for the other.",
+)
+def command(**flags: Any) -> None:
+    """Run a simulated engine: a real scheduler and wire, with no model and no GPU.
+
+    \b
+    Examples:
+      kvroute mocker --model demo --port 8001 --events tcp://127.0.0.1:5557
+      kvroute mocker --engine sglang --role prefill --port 8002 --speedup 10
+    """
+    config = MockerConfig(**flags)
+
+    async def main(stop: asyncio.Event) -> None:
+        async with Mocker(config) as mocker:
+            fields = {"engine": config.engine, "url": mocker.url, "events": mocker.events}
+            log.info("serving %s", config.model, extra={"fields": fields})
+            await stop.wait()
+            await mocker.drain()
+
+    run_until_signalled(main)

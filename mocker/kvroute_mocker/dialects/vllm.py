@@ -1,0 +1,249 @@
+"""vLLM 0.32, with prompt token details on, and NixlConnector in a prefill or decode role."""
+
+import secrets
+from collections.abc import Iterable
+from typing import ClassVar
+
+import msgspec
+from aiohttp import web
+from prometheus_client import Histogram
+from prometheus_client.metrics_core import Metric
+
+from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
+from kvroute_mocker.api.replies import constant, json_response
+from kvroute_mocker.config import MockerConfig
+from kvroute_mocker.core import Handoff, Removed, Stored
+from kvroute_mocker.dialects.base import (
+    Dialect,
+    Export,
+    LateError,
+    NullFields,
+    Port,
+    TokenIds,
+    local_host,
+    nulls,
+)
+from kvroute_mocker.driver import Driver
+from kvroute_mocker.errors import ApiError, Json, convert
+from kvroute_mocker.generation import Generation
+from kvroute_mocker.metrics import family, per_rank
+from kvroute_mocker.publisher import HIGH_WATER_MARK, Publisher, rank_address
+from kvroute_mocker.transfer import Source, failed
+
+VERSION = "0.32.0"
+FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}-mocker"}
+TTFT_BUCKETS_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 40, 160)
+_WHOLE = nulls("service_tier kv_transfer_params ec_transfer_params metrics") | FINGERPRINT
+
+
+class _TransferParams(msgspec.Struct):
+    do_remote_decode: bool | None = False
+    do_remote_prefill: bool | None = False
+    remote_block_ids: list[list[int] | int] | None = None
+    remote_engine_id: str | None = None
+    remote_request_id: str | None = None
+    remote_host: str | None = None
+    remote_port: Port | None = None
+    prompt_token_ids: TokenIds | None = None
+
+
+def _transfer_params(call: Call) -> _TransferParams:
+    return convert(call.body.get("kv_transfer_params") or {}, _TransferParams)
+
+
+class Vllm(Dialect):
+    null_fields: ClassVar = {
+        CHAT: NullFields(
+            whole=_WHOLE | nulls("prompt_logprobs prompt_token_ids prompt_text"),
+            choice=nulls("token_ids routed_experts"),
+            message=nulls("refusal annotations audio function_call reasoning"),
+            opening_chunk=nulls("prompt_token_ids prompt_text"),
+            chunk_choice=nulls("token_ids"),
+        ),
+        COMPLETIONS: NullFields(
+            whole=_WHOLE,
+            choice=nulls("token_ids prompt_logprobs prompt_token_ids routed_experts"),
+            chunk_choice=nulls("stop_reason prompt_token_ids token_ids"),
+        ),
+    }
+    signature: ClassVar = FINGERPRINT
+    tokenize_paths = ("/tokenize",)
+    render_paths = (f"{CHAT}/render", f"{COMPLETIONS}/render")
+    signed_hashes = False
+
+    def __init__(self, config: MockerConfig, driver: Driver, publisher: Publisher | None) -> None:
+        super().__init__(config, driver, publisher)
+        self._engine_id = secrets.token_hex(16)
+        self._labels = [
+            {"engine": str(rank), "model_name": config.model} for rank in range(config.dp_size)
+        ]
+        ttft = Histogram(
+            "vllm:time_to_first_token_seconds",
+            "Time to first token.",
+            ("engine", "model_name"),
+            registry=self.exporter.registry,
+            buckets=TTFT_BUCKETS_SECONDS,
+        )
+        by_rank = [ttft.labels(**labels) for labels in self._labels]
+        driver.on_first_token.append(lambda rank, seconds: by_rank[rank].observe(seconds))
+
+    def routes(self) -> list[web.RouteDef]:
+        async def reset(http: web.Request) -> web.Response:
+            return json_response({"success": self.driver.reset_cache()})
+
+        cards = [card | {"permission": []} for card in self.model_cards("vllm")]
+        return [
+            constant("/v1/models", {"object": "list", "data": cards}),
+            constant("/version", {"version": VERSION}),
+            constant("/load", {"server_load": 0}),
+            constant("/kv_event_sources", self._event_sources()),
+            web.get("/metrics", self.exporter.handle),
+            web.post("/reset_prefix_cache", reset),
+        ]
+
+    def error_body(self, error: ApiError) -> Json:
+        return {"error": error.fields()}
+
+    def check(self, call: Call) -> None:
+        body = call.body
+        if call.options.cache_salt == "":
+            message = "Parameter 'cache_salt' must be a non-empty string if provided."
+            raise ApiError(400, f"{message} (parameter=cache_salt)", "cache_salt")
+        if call.path != CHAT:
+            return
+        if call.options.tools == []:
+            raise ApiError(400, "`tools` must not be an empty array. (parameter=tools)", "tools")
+        if body.get("chat_template") is not None:
+            raise ApiError(400, "Refused request with untrusted chat template.")
+        if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+            raise ApiError(
+                400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
+            )
+
+    def adapter(self, call: Call) -> str | None:
+        model = call.options.model
+        if not model or model == self.config.model:
+            return None
+        if model not in self.config.adapters:
+            message = f"The model `{model}` does not exist. Valid aliases: {self.config.model}."
+            raise ApiError(404, message, "model")
+        return model
+
+    def rank(self, call: Call) -> int | None:
+        try:
+            rank = int(call.http.headers.get("X-data-parallel-rank", ""))
+        except ValueError:
+            return None
+        if not 0 <= rank < self.config.dp_size:
+            message = f"data_parallel_rank {rank} is out of range [0, {self.config.dp_size})."
+            raise LateError(400, message)
+        return rank
+
+    def returns_token_ids(self, call: Call) -> bool:
+        return bool(call.options.return_token_ids)
+
+    def given_token_ids(self, call: Call) -> list[int] | None:
+        return _transfer_params(call).prompt_token_ids if call.path == CHAT else None
+
+    def handoff(self, call: Call) -> Export | Source | None:
+        params = _transfer_params(call)
+        if self.config.role == "both":
+            return None  # With no connector, the parameters are ignored.
+        if params.do_remote_prefill:
+            host, port, key = params.remote_host, params.remote_port, params.remote_request_id
+            if not (host and port and key and params.remote_engine_id and params.remote_block_ids):
+                raise failed("kv_transfer_params are not those that a prefill worker returned")
+            return Source(host, port, key)
+        return Export(call.id, first_token_only=False) if params.do_remote_decode else None
+
+    def cached_tokens(self, generation: Generation) -> int:
+        if generation.remote_cached_tokens is None:
+            return generation.cached_tokens
+        # Fetched tokens count as cached, and the last of each prompt is recomputed.
+        return generation.prompt_tokens - len(generation.prompts)
+
+    def finish_body(self, call: Call, generation: Generation, body: Json) -> None:
+        request = generation.choices[0].request
+        if request.handoff is Handoff.SEND:
+            body["kv_transfer_params"] = {
+                "do_remote_prefill": True,
+                "do_remote_decode": False,
+                "remote_block_ids": [list(range(1, request.allocated_blocks + 1))],
+                "remote_engine_id": self._engine_id,
+                "remote_request_id": call.id,
+                "remote_host": local_host(call),
+                "remote_port": self.channel.port,
+                "remote_num_tokens": request.length - 1,
+                "tp_size": 1,
+            }
+
+    def stored_event(self, event: Stored) -> Json:
+        generation: Generation = event.request.context.generation
+        adapter = generation.adapter
+        keys = [adapter] if adapter else []
+        extra_keys = [keys or None] * len(event.hashes)
+        if generation.salt and event.first == 0:
+            extra_keys[0] = [*keys, generation.salt]
+        return super().stored_event(event) | {
+            "lora_id": self.config.adapters.index(adapter) + 1 if adapter else None,
+            "lora_name": adapter,
+            "extra_keys": extra_keys,
+            "group_idx": 0,
+            "kv_cache_spec_kind": "full_attention",
+        }
+
+    def removed_events(self, event: Removed) -> list[Json]:
+        return [
+            {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": "GPU", "group_idx": 0}
+            for block_hash in event.hashes
+        ]
+
+    def series(self) -> Iterable[Metric]:
+        yield from per_rank(self._labels, self._rank_series)
+        yield family(
+            "vllm:request_success_total",
+            "Finished requests.",
+            [
+                (labels | {"finished_reason": reason}, totals.finish_reasons[reason])
+                for labels, totals in zip(self._labels, self.driver.totals, strict=True)
+                for reason in ("stop", "length", "abort", "error")
+            ],
+        )
+        cache = {
+            "block_size": str(self.config.block_size),
+            "enable_prefix_caching": "True",
+            # vLLM counts a reserved block that no request can use.
+            "num_gpu_blocks": str(self.driver.engine.config.capacity_blocks + 1),
+        }
+        rows = [(cache | {"engine": labels["engine"]}, 1) for labels in self._labels]
+        yield family("vllm:cache_config_info", "The cache's settings.", rows)
+
+    def _rank_series(self, rank: int) -> dict[str, tuple[str, float | None]]:
+        load, totals = self.driver.engine.loads[rank], self.driver.totals[rank]
+        return {
+            "vllm:num_requests_running": ("Requests in the batch.", load.running_requests),
+            "vllm:num_requests_waiting": ("Requests in the queue.", load.waiting_requests),
+            "vllm:kv_cache_usage_perc": ("Share of blocks in use.", load.kv_usage),
+            "vllm:prefix_cache_queries_total": ("Tokens looked up.", load.prefix_query_tokens),
+            "vllm:prefix_cache_hits_total": ("Tokens found.", load.prefix_hit_tokens),
+            "vllm:num_preemptions_total": ("Preemptions.", load.preemptions),
+            "vllm:prompt_tokens_total": ("Prompt tokens.", totals.prompt_tokens),
+            "vllm:generation_tokens_total": ("Output tokens.", totals.generated_tokens),
+        }
+
+    def _event_sources(self) -> Json:
+        if (publisher := self.publisher) is None:
+            return {}
+        return {
+            str(rank): {
+                "enable_kv_cache_events": True,
+                "publisher": "zmq",
+                "endpoint": rank_address(publisher.events, rank),
+                "replay_endpoint": publisher.replay and rank_address(publisher.replay, rank),
+                "buffer_steps": self.config.buffer_steps,
+                "hwm": HIGH_WATER_MARK,
+                "max_queue_size": HIGH_WATER_MARK,
+                "topic": "",
+            }
+            for rank in range(self.config.dp_size)
+        }

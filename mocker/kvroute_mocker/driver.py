@@ -1,0 +1,162 @@
+"""Runs the engine against the event loop's clock, and wakes the requests that wait on it."""
+
+import asyncio
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kvroute_common.wire import Load
+from kvroute_mocker.core import (
+    Engine,
+    EngineConfig,
+    KvEvent,
+    Listener,
+    PassMetrics,
+    Request,
+    Stage,
+)
+from kvroute_mocker.errors import ApiError
+from kvroute_mocker.generation import Choice, Generation
+
+MAX_SAMPLES = 100_000
+MAX_REQUESTS = 65_536
+
+
+class Sample(NamedTuple):
+    """One sequence, as the engine measured it. Time is on the wall clock, after the speed-up."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    ttft_seconds: float
+
+
+class RankTotals:
+    def __init__(self) -> None:
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self.passes = 0
+        self.last_pass = PassMetrics(0, 0, 0, 0, 0, 0.0)
+        self.finish_reasons: Counter[str] = Counter()
+
+
+class Driver(Listener):
+    def __init__(self, config: EngineConfig) -> None:
+        self.engine = Engine(config, self)
+        self.generations: set[Generation] = set()
+        self.streams: set[Generation] = set()
+        self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        self.totals = [RankTotals() for _ in range(config.dp_size)]
+        self.on_events: list[Callable[[int, Sequence[KvEvent]], None]] = []
+        self.on_load: list[Callable[[int, Load], None]] = []
+        self.on_first_token: list[Callable[[int, float], None]] = []
+        self._latest = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._next_rank = 0
+
+    def least_loaded_rank(self) -> int:
+        ranks = self.engine.ranks
+        self._next_rank = (self._next_rank + 1) % len(ranks)
+        in_turn = [*range(self._next_rank, len(ranks)), *range(self._next_rank)]
+        return min(in_turn, key=lambda rank: len(ranks[rank].waiting) + len(ranks[rank].running))
+
+    def submit(self, generation: Generation, stream: bool) -> None:
+        if len(self.generations) >= MAX_REQUESTS:
+            raise ApiError(503, f"The engine already has {MAX_REQUESTS} requests.")
+        generation.submitted_at = now = self._now()
+        self.generations.add(generation)
+        if stream:
+            self.streams.add(generation)
+        for choice in generation.choices:
+            self.engine.submit(choice.request, now)
+        self._set_timer()
+
+    def end(self, generation: Generation, error: ApiError | None = None) -> None:
+        """Frees all that is left of it. Whoever still waits on it gets `error`."""
+        generation.error = generation.error or error or ApiError(500, "The request was aborted.")
+        self.generations.discard(generation)
+        self.streams.discard(generation)
+        self._command(self.engine.cancel, generation)
+        generation.notify()
+
+    def source_ready(self, generation: Generation) -> None:
+        self._command(self.engine.source_ready, generation)
+
+    def renew_hold(self, generation: Generation) -> None:
+        self._command(self.engine.renew_hold, generation)
+
+    def reset_cache(self) -> bool:
+        succeeded = self.engine.reset_cache(self._now())
+        self._set_timer()
+        return succeeded
+
+    def close(self) -> None:
+        for generation in list(self.generations):
+            self.end(generation)
+        self.engine.close(self._now())
+        self._set_timer()
+
+    def kv_events(self, rank: int, events: Sequence[KvEvent], now: float) -> None:
+        for publish in self.on_events:
+            publish(rank, events)
+
+    def output(self, request: Request, now: float) -> None:
+        choice: Choice = request.context
+        totals = self.totals[request.rank]
+        if request.generated == 1:
+            ttft_seconds = now - choice.generation.submitted_at
+            self.samples.append(Sample(request.prompt_tokens, request.cached_tokens, ttft_seconds))
+            totals.prompt_tokens += request.prompt_tokens
+            for observe in self.on_first_token:
+                observe(request.rank, ttft_seconds)
+        if request.finished:
+            totals.generated_tokens += request.output_tokens
+            totals.finish_reasons[choice.answer.finish_reason] += 1
+            choice.generation.notify()
+
+    def stage(self, request: Request, stage: Stage, now: float) -> None:
+        choice: Choice = request.context
+        if stage is Stage.EXPIRED:
+            self.end(choice.generation, ApiError(500, "The held KV blocks expired."))
+        elif stage is Stage.RECEIVED:
+            choice.received = True
+            choice.generation.notify()
+
+    def load(self, rank: int, load: Load, now: float) -> None:
+        for report in self.on_load:
+            report(rank, load)
+
+    def pass_done(self, rank: int, metrics: PassMetrics, now: float) -> None:
+        self.totals[rank].passes += metrics.passes
+        self.totals[rank].last_pass = metrics
+        for generation in self.streams:
+            generation.notify()
+
+    def _command(self, command: Callable[[Request, float], object], generation: Generation) -> None:
+        now = self._now()
+        for choice in generation.choices:
+            command(choice.request, now)
+        self._set_timer()
+
+    def _now(self) -> float:
+        self._latest = max(self._latest, time.monotonic())
+        return self._latest
+
+    def _set_timer(self) -> None:
+        if self.engine.wake_at == self._timer_at:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = self.engine.wake_at
+        if self._timer_at != math.inf:
+            delay_seconds = max(0.0, self._timer_at - time.monotonic())
+            self._timer = asyncio.get_running_loop().call_later(delay_seconds, self._wake)
+
+    def _wake(self) -> None:
+        # The loop rounds to milliseconds, so a timer can be a little early.
+        self._latest = max(self._latest, self._timer_at)
+        self._timer, self._timer_at = None, math.inf
+        self.engine.advance(self._now())
+        self._set_timer()
