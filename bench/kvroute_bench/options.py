@@ -28,7 +28,8 @@ class Number(click.FloatRange):
 
 
 class CommaSeparated(click.ParamType[list[Any]]):
-    def __init__(self, item: click.ParamType[Any], name: str) -> None:
+    def __init__(self, item: click.ParamType[Any], name: str, keeps_repeats: bool = False) -> None:
+        self._keeps_repeats = keeps_repeats
         self._item = item
         self.name = f"{name}[,{name}...]"
 
@@ -36,7 +37,7 @@ class CommaSeparated(click.ParamType[list[Any]]):
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> list[Any]:
         items = (self._item.convert(each.strip(), param, ctx) for each in str(value).split(","))
-        return list(dict.fromkeys(items))
+        return list(items if self._keeps_repeats else dict.fromkeys(items))
 
 
 def trace_options(command: F) -> F:

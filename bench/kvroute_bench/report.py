@@ -1,8 +1,7 @@
 """What a run measured, as a table or as JSON. `bench`, `simulate` and `demo` share it."""
 
-from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -31,29 +30,54 @@ class Summary(msgspec.Struct, kw_only=True):
     # The most uncached prompt tokens that any worker took, over the workers' mean.
     imbalance: float | None
     requests_by_worker: dict[str, int]
-    # Only from a simulation.
+    # Only from a simulation. `workers` is a count, or prefill and decode counts as in "2+6".
+    workers: str | msgspec.UnsetType = msgspec.UNSET
+    speed: float | msgspec.UnsetType = msgspec.UNSET
     pooled_lru_hit_rate: float | msgspec.UnsetType = msgspec.UNSET
     gpu_hours: float | msgspec.UnsetType = msgspec.UNSET
     # Only from a live run: how far the client fell behind the trace.
     send_lag_max_ms: float | msgspec.UnsetType = msgspec.UNSET
 
 
-class Tally:
-    """Collects a run's measurements. `workers` names those that count even if they get nothing."""
+class _Latencies(Counter[float]):
+    """Counts by milliseconds, to a hundredth, so that millions of tokens take little memory."""
 
-    def __init__(self, workers: Sequence[str] = ()) -> None:
-        self.token_gaps_s = array("f")
-        self._ttfts_s = array("d")
+    def add(self, seconds: float, count: int) -> None:
+        if count:
+            self[round(seconds * 100_000) / 100] += count
+
+    def mean_p50_p90_p99_ms(self) -> list[float | None]:
+        if not self:
+            return [None] * 4
+        values, counts = list(self), list(self.values())
+        percentiles = np.percentile(values, [50, 90, 99], weights=counts, method="inverted_cdf")
+        return [round(float(ms), 2) for ms in (np.average(values, weights=counts), *percentiles)]
+
+
+class Tally:
+    """Collects a run's measurements."""
+
+    def __init__(self) -> None:
+        self._ttfts = _Latencies()
+        self._token_gaps = _Latencies()
         self._errors: Counter[str] = Counter()
         self._prompt_tokens = 0
         self._cached_tokens: int | None = None
-        self._requests_by_worker = Counter(dict.fromkeys(workers, 0))
-        self._uncached_by_worker = Counter(dict.fromkeys(workers, 0))
+        self._requests_by_worker: Counter[str] = Counter()
+        self._uncached_by_worker: Counter[str] = Counter()
+
+    def expect_worker(self, worker: str) -> None:
+        """Counts the worker in the balance even if it gets no request."""
+        self._requests_by_worker[worker] += 0
+        self._uncached_by_worker[worker] += 0
+
+    def token_gap(self, seconds: float, count: int = 1) -> None:
+        self._token_gaps.add(seconds, count)
 
     def served(
         self, ttft_s: float, prompt_tokens: int, cached_tokens: int | None, worker: str | None
     ) -> None:
-        self._ttfts_s.append(ttft_s)
+        self._ttfts.add(ttft_s, 1)
         self._prompt_tokens += prompt_tokens
         if cached_tokens is not None:
             self._cached_tokens = (self._cached_tokens or 0) + cached_tokens
@@ -66,11 +90,11 @@ class Tally:
         self._errors[reason if is_listed else "other"] += 1
 
     def summary(self, duration_s: float) -> Summary:
-        ttft_mean, ttft_p50, ttft_p90, ttft_p99 = _mean_and_percentiles_ms(self._ttfts_s)
-        itl_mean, itl_p50, _, itl_p99 = _mean_and_percentiles_ms(self.token_gaps_s)
+        ttft_mean, ttft_p50, ttft_p90, ttft_p99 = self._ttfts.mean_p50_p90_p99_ms()
+        itl_mean, itl_p50, _, itl_p99 = self._token_gaps.mean_p50_p90_p99_ms()
         work = self._uncached_by_worker
         return Summary(
-            requests=len(self._ttfts_s) + self._errors.total(),
+            requests=self._ttfts.total() + self._errors.total(),
             failed=self._errors.total(),
             errors=dict(self._errors.most_common()),
             duration_s=round(duration_s, 2),
@@ -83,20 +107,12 @@ class Tally:
             itl_p50_ms=itl_p50,
             itl_p99_ms=itl_p99,
             imbalance=_ratio(max(work.values(), default=0) * len(work), work.total()),
-            requests_by_worker=dict(sorted(self._requests_by_worker.items())),
+            requests_by_worker=dict(self._requests_by_worker),
         )
 
 
 def _ratio(part: int | None, whole: int) -> float | None:
     return round(part / whole, 4) if part is not None and whole else None
-
-
-def _mean_and_percentiles_ms(seconds: Sequence[float]) -> list[float | None]:
-    if not seconds:
-        return [None] * 4
-    values = np.asarray(seconds)
-    figures = [values.mean(dtype=float), *np.percentile(values, [50, 90, 99])]
-    return [round(1000 * float(figure), 2) for figure in figures]
 
 
 def _milliseconds(value: float) -> str:

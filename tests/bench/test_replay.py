@@ -144,7 +144,7 @@ def test_token_times_survive_any_split_and_skip_the_role_chunk(piece_bytes):
     role = event(choices=[{"delta": {"role": "assistant", "content": ""}}])
     word = event(choices=[{"delta": {"content": "é"}}])
     gaps = []
-    reader = StreamReader(gaps)
+    reader = StreamReader(gaps.append)
     for now, data in [(1, role), (2, word), (5, word), (9, LAST_TOKEN + USAGE)]:
         for start in range(0, len(data), piece_bytes):
             reader.feed(data[start : start + piece_bytes], now)

@@ -122,7 +122,7 @@ async def _send(session: aiohttp.ClientSession, url: str, body: bytes, tally: Ta
             raise RequestFailed(f"HTTP {reply.status}: {message}")
         if reply.content_type != "text/event-stream":
             raise RequestFailed(f"the answer is {reply.content_type!r}, not a stream")
-        stream = StreamReader(tally.token_gaps_s)
+        stream = StreamReader(tally.token_gap)
         async for data in reply.content.iter_any():
             stream.feed(data, time.perf_counter())
     tally.served(

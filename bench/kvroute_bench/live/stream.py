@@ -1,6 +1,6 @@
 """Reads one streamed answer: when its tokens came, and what the engine says it reused."""
 
-from collections.abc import MutableSequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -62,10 +62,10 @@ def error_text(body: bytes) -> str:
 
 
 class StreamReader:
-    def __init__(self, token_gaps_s: MutableSequence[float]) -> None:
+    def __init__(self, on_token_gap: Callable[[float], None]) -> None:
         self.prompt_tokens = 0
         self.cached_tokens: int | None = None
-        self._token_gaps_s = token_gaps_s
+        self._on_token_gap = on_token_gap
         self._first_token_at: float | None = None
         self._last_token_at: float | None = None
         self._finished_at: float | None = None
@@ -104,5 +104,5 @@ class StreamReader:
             if self._last_token_at is None:
                 self._first_token_at = now
             else:
-                self._token_gaps_s.append(now - self._last_token_at)
+                self._on_token_gap(now - self._last_token_at)
             self._last_token_at = now

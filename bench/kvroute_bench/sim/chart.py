@@ -1,0 +1,64 @@
+"""Draws a sweep. It needs the `chart` extra."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+
+from kvroute_bench.report import Summary
+from kvroute_bench.sim.sweep import Point
+from kvroute_common.errors import UserError
+
+_PANELS = {
+    "hit_rate": "Hit rate",
+    "ttft_mean_ms": "Mean TTFT, ms",
+    "ttft_p99_ms": "p99 TTFT, ms",
+    "itl_p99_ms": "p99 inter-token latency, ms",
+}
+# Text stays text and ids stay the same, which keeps an SVG small and its diffs quiet.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "kvroute", "text.parse_math": False}
+
+
+def draw(results: Mapping[Point, Summary], title: str, path: Path) -> None:
+    """The x axis is speed if that differs between runs, and otherwise the pool."""
+    by_speed = len({point.speed for point in results}) > 1
+    many_pools = len({point.pool for point in results}) > 1
+    lines: dict[str, dict[float | str, Summary]] = {}
+    for point, summary in sorted(results.items(), key=lambda result: result[0].speed):
+        name = point.policy + (f", {point.pool} workers" if by_speed and many_pools else "")
+        lines.setdefault(name, {})[point.speed if by_speed else str(point.pool)] = summary
+
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(9, 6), layout="constrained")
+        figure.suptitle(f"{title}, on simulated workers")
+        for axes, field in zip(figure.subplots(2, 2).flat, _PANELS, strict=True):
+            _draw_panel(axes, field, lines)
+            axes.set_xlabel("speed, times the trace's own" if by_speed else "workers")
+        handles, names = figure.axes[0].get_legend_handles_labels()
+        figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False)
+        try:
+            figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _draw_panel(axes: Axes, field: str, lines: dict[str, dict[float | str, Summary]]) -> None:
+    for name, points in lines.items():
+        values = [getattr(summary, field) for summary in points.values()]
+        axes.plot(list(points), values, marker="o", markersize=4, label=name)
+    axes.set_title(_PANELS[field], fontsize="medium")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    low, high = axes.dataLim.intervaly
+    if field == "hit_rate":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if field != "hit_rate" and high > 10 * low > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(bottom=0)
