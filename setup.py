@@ -9,7 +9,7 @@ def extension(name: str, sources: list[str], headers: list[str]) -> Extension:
         sources=[f"native/{source}" for source in sources],
         depends=[f"native/{header}" for header in headers],
         define_macros=[("Py_LIMITED_API", "0x030B0000"), ("PY_SSIZE_T_CLEAN", None)],
-        extra_compile_args=["-O2", "-fvisibility=hidden"],
+        extra_compile_args=["-O2", "-fvisibility=hidden", "-fno-plt"],
         py_limited_api=True,
         optional=True,
     )

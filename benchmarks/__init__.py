@@ -1,0 +1,1 @@
+"""kvroute's speed targets, measured beside its peers. Run `python -m benchmarks --help`."""

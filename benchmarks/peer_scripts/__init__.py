@@ -1,0 +1,1 @@
+"""Scripts that run in Dynamo's virtual environment, and so import nothing of ours."""

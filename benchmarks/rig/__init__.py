@@ -1,0 +1,1 @@
+"""Processes, simulated workers and load, all on loopback."""
