@@ -23,7 +23,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
     },
 }
-_TURNS = [
+SAMPLE_CHAT = [
     {"role": "user", "content": "Hello."},
     {"role": "assistant", "content": "Hello! How can I help?"},
     {"role": "user", "content": "Is it raining?"},
@@ -31,9 +31,9 @@ _TURNS = [
 # The plain text comes first: a wrong tokenizer spoils the chats too.
 _SAMPLES: tuple[tuple[str, Json], ...] = (
     (request.COMPLETIONS, {"prompt": _TEXT}),
-    (request.CHAT, {"messages": _TURNS}),
-    (request.CHAT, {"messages": [{"role": "system", "content": "Be brief."}, *_TURNS]}),
-    (request.CHAT, {"messages": _TURNS, "tools": [_TOOL]}),
+    (request.CHAT, {"messages": SAMPLE_CHAT}),
+    (request.CHAT, {"messages": [{"role": "system", "content": "Be brief."}, *SAMPLE_CHAT]}),
+    (request.CHAT, {"messages": SAMPLE_CHAT, "tools": [_TOOL]}),
 )
 
 

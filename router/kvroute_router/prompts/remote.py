@@ -16,8 +16,8 @@ from kvroute_router.prompts.dialects import vllm
 from kvroute_router.prompts.dialects.chat import Json, has_media
 from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
 
-# A request waits this long for its tokens, over all attempts, and is then routed by load.
-TIMEOUT_SECONDS = 3.0
+# After these attempts, each on another engine, a request is routed by load.
+ATTEMPT_SECONDS = 2.0
 ATTEMPTS = 2
 # An engine that failed is asked last for this long.
 SHUN_SECONDS = 10.0
@@ -63,8 +63,14 @@ def _tokenize_chat_body(chat: Json, engine: Engine) -> Json:
 class EngineTokenizer:
     """Spreads its calls over the engines in turn."""
 
-    def __init__(self, urls: Callable[[], Sequence[str]], api_key: str | None) -> None:
+    def __init__(
+        self,
+        urls: Callable[[], Sequence[str]],
+        api_key: str | None,
+        attempt_seconds: float = ATTEMPT_SECONDS,
+    ) -> None:
         self._urls = urls
+        self._attempt_seconds = attempt_seconds
         self._authorization = f"Bearer {api_key}" if api_key else None
         self._session: aiohttp.ClientSession | None = None
         self._turn = 0
@@ -83,7 +89,7 @@ class EngineTokenizer:
         try:
             for url in self._next_urls():
                 try:
-                    async with asyncio.timeout(TIMEOUT_SECONDS / ATTEMPTS):
+                    async with asyncio.timeout(self._attempt_seconds):
                         return await self._ask(url, path, body, raw, engine, authorization)
                 except _RefusedError as error:
                     if error.status < 500:

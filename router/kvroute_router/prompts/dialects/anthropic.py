@@ -1,5 +1,6 @@
 """A `/v1/messages` request as the chat request that vLLM makes of it."""
 
+import json
 from typing import Any
 
 from kvroute_router.prompts.dialects.chat import Json
@@ -48,7 +49,8 @@ def _turn(role: str, blocks: list[Json]) -> list[Json]:
             case "thinking" if block.get("thinking") is not None:
                 message["reasoning"] = message.get("reasoning", "") + block["thinking"]
             case "tool_use":
-                function = {"name": block.get("name") or "", "arguments": block.get("input")}
+                arguments = json.dumps(block.get("input") or {})
+                function = {"name": block.get("name") or "", "arguments": arguments}
                 call = {"id": block.get("id"), "type": "function", "function": function}
                 message.setdefault("tool_calls", []).append(call)
             case "tool_result" if role == "user":

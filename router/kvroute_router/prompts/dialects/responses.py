@@ -24,6 +24,13 @@ def _tools(sent: list[Json], namespace: str | None = None) -> list[Json]:
     return tools
 
 
+def _chat_content(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = ("input_text", "output_text")
+    return [part | {"type": "text"} if part["type"] in texts else part for part in content]
+
+
 def _assistant_field(item: Json) -> tuple[str, Any] | None:
     """The field of an assistant's message that this item fills, and its value."""
     if item.get("type") == "function_call":
@@ -53,10 +60,10 @@ def _messages(items: list[Json]) -> list[Json]:
             else:
                 messages.append({"role": "assistant", field: value})
         elif item.get("type") == "function_call_output":
-            call_id = item["call_id"]
-            messages.append({"role": "tool", "content": item["output"], "tool_call_id": call_id})
+            content = _chat_content(item["output"])
+            messages.append({"role": "tool", "content": content, "tool_call_id": item["call_id"]})
         elif "role" in item:
-            messages.append(item)
+            messages.append(item | {"content": _chat_content(item.get("content"))})
         else:
             raise PromptError("unsupported", "the input has an item of an unknown type")
     return messages

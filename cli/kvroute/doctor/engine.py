@@ -1,0 +1,199 @@
+"""Examines an engine by sending it a few short prompts."""
+
+import asyncio
+import contextlib
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.samples import Sample
+
+from kvroute.doctor.client import Client, Reply
+from kvroute.doctor.events import ENABLING_FLAG, Publisher, Subscriber, ask_publisher
+from kvroute.doctor.findings import Finding
+from kvroute_common.errors import UserError
+from kvroute_common.wire import Engine
+from kvroute_router.prompts import PromptEncoder, PromptError, load_encoder
+from kvroute_router.prompts.comparison import SAMPLE_CHAT, compare
+from kvroute_router.prompts.remote import EngineTokenizer
+from kvroute_router.prompts.request import CHAT, COMPLETIONS, WRONG_SHAPE
+
+# Two blocks at any default block size.
+PROBE_TOKENS = 260
+# Ordinary tokens in every vocabulary.
+PROBE_IDS = range(300, 1000)
+
+_OWNERS: dict[str, Engine] = {"vllm": "vllm", "sglang": "sglang", "tensorrt_llm": "trtllm"}
+_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+_LOAD_GAUGES = {"vllm": "vllm:num_requests_running", "sglang": "sglang:num_running_reqs"}
+_METRICS_ADVICE = {"vllm": "Remove --disable-log-stats.", "sglang": "Add --enable-metrics."}
+_REPORT_ADVICE = {
+    "vllm": "Add --enable-prompt-tokens-details.",
+    "sglang": "Add --enable-cache-report.",
+    "trtllm": "Only newer releases report them.",
+}
+_CACHING_ADVICE = {
+    "vllm": "Add --enable-prefix-caching.",
+    "sglang": "Remove --disable-radix-cache.",
+    "trtllm": "Set kv_cache_config.enable_block_reuse.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    engine: Engine | None
+    events: str | None
+    events_bind: str | None
+    tokenizer: str | None
+    chat_template: Path | None
+    api_key: str | None
+    timeout_seconds: float
+    events_seconds: float
+
+
+async def _served_model(client: Client) -> dict[str, Any]:
+    reply = await client.call("/v1/models")
+    if reply.status in (401, 403):
+        raise UserError(f"the server wants an API key ({reply.status}): check --engine-api-key")
+    if not (models := reply.fields.get("data")):
+        raise UserError(
+            f"the server is not a router's admin port, nor an engine that is ready: /v1/models "
+            f"answered {reply.status} with no model"
+        )
+    if models[0].get("owned_by") == "kvroute":
+        raise UserError("this is a router's public port: give its admin port")
+    return dict(models[0])
+
+
+def _load(engine: Engine, metrics: list[Sample]) -> Finding:
+    if engine == "trtllm":
+        return Finding("unknown", "load", "Not read, since reading takes it from the sidecar.")
+    if any(sample.name == _LOAD_GAUGES[engine] for sample in metrics):
+        return Finding("ok", "load", "The engine reports its load.")
+    return Finding("problem", "load", f"/metrics has no load figures. {_METRICS_ADVICE[engine]}")
+
+
+def _probe(model: dict[str, Any], metrics: list[Sample]) -> dict[str, Any]:
+    """A prompt that the engine has never seen, long enough to fill blocks."""
+    sizes = [s.labels.get("block_size", "") for s in metrics if s.name == "vllm:cache_config_info"]
+    length = max([PROBE_TOKENS, *(2 * int(size) + 1 for size in sizes if size.isdigit())])
+    length = min(length, (model.get("max_model_len") or 2**16) - 2)
+    return {"model": model["id"], "prompt": random.choices(PROBE_IDS, k=length), "max_tokens": 1}
+
+
+def _caching(engine: Engine, repeat: Reply) -> Finding:
+    if repeat.status != 200:
+        text = f"The engine refused a test prompt with {repeat.status}: {repeat.text[:300]}"
+        return Finding("problem", "cache", text)
+    usage = repeat.fields.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if cached is None:
+        text = "The engine reports no cached tokens, so the router cannot check its predictions."
+        return Finding("problem", "cache", f"{text} {_REPORT_ADVICE[engine]}")
+    if not cached:
+        return Finding("problem", "cache", f"A repeated prompt missed. {_CACHING_ADVICE[engine]}")
+    return Finding("ok", "cache", f"A repeated prompt hit {cached} cached tokens.")
+
+
+def _subscriber(url: str, options: EngineOptions, publisher: Publisher | None) -> Subscriber | None:
+    if options.events_bind:
+        return Subscriber(options.events_bind, binds=True)
+    address = options.events or (publisher and publisher.address_from(url))
+    return Subscriber(address, binds=False) if address else None
+
+
+async def _events(
+    engine: Engine, publisher: Publisher | None, subscriber: Subscriber | None, seconds: float
+) -> Finding:
+    if subscriber and await subscriber.sees_stored_block(seconds):
+        flag = "--events-bind" if subscriber.binds else "--events"
+        return Finding("ok", "events", f"They arrive with {flag} {subscriber.address}.")
+    enable = f"Start the engine with {ENABLING_FLAG[engine]}"
+    if publisher and not publisher.endpoint:
+        return Finding("problem", "events", f"They are switched off. {enable}")
+    if engine == "trtllm" and not subscriber:
+        text = "Not read, since reading takes them from the sidecar. Run the doctor on the router."
+        return Finding("unknown", "events", text)
+    if publisher is None:
+        advice = "Pass --events, or --events-bind for an engine that connects."
+    elif publisher.binds:
+        advice = f"The engine listens on {publisher.endpoint}: connect to it with --events."
+    else:
+        advice = f"The engine connects to {publisher.endpoint}: listen there with --events-bind."
+    if subscriber is None:
+        return Finding("unknown", "events", f"Not checked. {advice}")
+    if subscriber.is_connected:
+        text = f"{subscriber.address} is connected, but no block was stored. Is it this engine's?"
+        return Finding("problem", "events", text)
+    advice = advice if publisher else f"Check the address. {enable}"
+    return Finding("problem", "events", f"None arrive on {subscriber.address}. {advice}")
+
+
+async def _lengths(client: Client, encoder: PromptEncoder, engine: Engine, model: str) -> Finding:
+    """For an engine that will not show its ids."""
+    body = {"model": model, "messages": SAMPLE_CHAT, "max_tokens": 1}
+    theirs = ((await client.call(CHAT, body)).fields.get("usage") or {}).get("prompt_tokens")
+    if theirs is None:
+        return Finding("unknown", "tokens", "The engine neither tokenized nor answered a chat.")
+    try:
+        ours = encoder.encode(CHAT, body, engine)[0].length
+    except PromptError as error:
+        return Finding("problem", "tokens", f"We cannot render a chat: {error}.")
+    if ours == theirs:
+        return Finding("ok", "tokens", "The engine shows no ids, but a chat's length equals ours.")
+    text = f"A chat has {ours} tokens for us and {theirs} for the engine."
+    return Finding("problem", "tokens", f"{text} Check --tokenizer and --chat-template.")
+
+
+async def _tokens(
+    client: Client, options: EngineOptions, engine: Engine, model: dict[str, Any]
+) -> Finding:
+    source = options.tokenizer or model.get("root") or model["id"]
+    try:
+        encoder = await asyncio.to_thread(load_encoder, source, options.chat_template)
+    except UserError as error:
+        if options.tokenizer or options.chat_template:
+            raise
+        return Finding("problem", "tokens", f"Pass --tokenizer, here and to the router: {error}.")
+    engines = EngineTokenizer(lambda: [client.url], options.api_key, options.timeout_seconds)
+    try:
+        comparison = await compare(encoder, engines, engine)
+    finally:
+        await engines.close()
+    match comparison.diagnosis:
+        case "agree":
+            return Finding("ok", "tokens", f"Ours, from {source}, equal the engine's.")
+        case "tokenizer":
+            text = f"The tokenizer {source} is not the engine's. Give both the same --tokenizer."
+        case "template":
+            text = f"The templates differ: {comparison.detail}. Give both the same --chat-template."
+        case "unknown":
+            return await _lengths(client, encoder, engine, model["id"])
+    return Finding("problem", "tokens", text)
+
+
+async def _examine(client: Client, options: EngineOptions) -> list[Finding]:
+    model = await _served_model(client)
+    engine = options.engine or _OWNERS.get(model.get("owned_by", ""))
+    if engine is None:
+        raise UserError("cannot tell which engine this is: pass --engine")
+    tokens = await _tokens(client, options, engine, model)
+    metrics = [] if engine == "trtllm" else await client.metrics()
+    publisher = await ask_publisher(client, engine)
+    probe = _probe(model, metrics)
+    async with (
+        _subscriber(client.url, options, publisher) or contextlib.nullcontext() as subscriber
+    ):
+        await client.call(COMPLETIONS, probe)
+        events = await _events(engine, publisher, subscriber, options.events_seconds)
+    caching = _caching(engine, await client.call(COMPLETIONS, probe))
+    found = Finding("ok", "engine", f"{_NAMES[engine]} serves {model['id']}.")
+    return [found, events, tokens, caching, _load(engine, metrics)]
+
+
+async def examine_engine(client: Client, options: EngineOptions) -> list[Finding]:
+    try:
+        return await _examine(client, options)
+    except WRONG_SHAPE as error:
+        raise UserError(f"the server's answers are not an engine's: {error!r}") from error
