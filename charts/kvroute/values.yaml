@@ -1,0 +1,35 @@
+# The one image: operator, routers, sidecars and mockers. `make image` builds it.
+image:
+  repository: kvroute
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# Such as [{name: registry}]. Each must exist in the operator's namespace and in every model's.
+imagePullSecrets: []
+
+nats:
+  # Any image with nats-server 2.9 or later on its PATH.
+  image: nats:2.12.8-alpine
+
+# Watch this one namespace, with a Role there and no cluster-wide rights. Empty watches all.
+watchNamespace: ""
+
+# Namespaces, such as Prometheus's, whose pods may reach the models' admin and metrics ports.
+# The operator's and the model's own always may.
+adminNamespaces: []
+
+# One operator acts at a time; others stand by.
+replicas: 1
+logLevel: info
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}

@@ -1,0 +1,1 @@
+"""Pure functions from a RoutedModel to the objects that serve it."""

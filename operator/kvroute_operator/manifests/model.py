@@ -1,0 +1,119 @@
+"""A RoutedModel's identity, and the names, labels and ownership of its children."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from kvroute_operator.kinds import MODEL, Kind
+from kvroute_operator.spec import Object, Spec
+
+MODEL_LABEL = "kvroute.dev/model"
+POOL_LABEL = "kvroute.dev/pool"
+ROLE_LABEL = "kvroute.dev/role"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+MAX_NAME_LENGTH = 63
+
+# One Deployment each. `worker` is the main pool.
+Part = Literal["worker", "prefill", "router", "nats"]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def _shortened(text: str, original: str, room: int) -> str:
+    return f"{text[: room - 9].rstrip('-.')}-{digest(original)[:8]}"
+
+
+def label_value(name: str) -> str:
+    return name if len(name) <= MAX_NAME_LENGTH else _shortened(name, name, MAX_NAME_LENGTH)
+
+
+def child_name(name: str, suffix: str = "") -> str:
+    """Valid for a Service, the strictest kind. A name that has to change gains a hash."""
+    room = MAX_NAME_LENGTH - len(suffix)
+    if len(name) <= room and re.fullmatch(r"[a-z][-a-z0-9]*", name):
+        return name + suffix
+    lettered = name if name[0].isalpha() else f"m{name}"
+    return _shortened(lettered.replace(".", "-"), name, room) + suffix
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The operator's own choices, the same for every model."""
+
+    image: str
+    nats_image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: tuple[str, ...] = ()
+    # Their pods may reach the admin and metrics ports, as may the model's own namespace.
+    admin_namespaces: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Model:
+    namespace: str
+    name: str
+    uid: str
+    spec: Spec
+    settings: Settings
+    # A new password reaches the pods only by restarting them, so their templates carry this.
+    nats_secret_uid: str = ""
+
+    @property
+    def pool_name(self) -> str:
+        return f"{self.namespace}_{self.name}"
+
+    @property
+    def service_name(self) -> str:
+        return child_name(self.name)
+
+    @property
+    def secret_name(self) -> str:
+        """The operator cannot see who owns a Secret, so the name is one that no other has."""
+        return child_name(self.name, f"-nats-{self.uid[:8]}")
+
+    def part_name(self, part: Part) -> str:
+        return child_name(self.name, f"-{part}")
+
+    def host(self, part: Part) -> str:
+        return f"{self.part_name(part)}.{self.namespace}.svc"
+
+    def component(self, component: str) -> dict[str, str]:
+        return {MODEL_LABEL: label_value(self.name), COMPONENT_LABEL: component}
+
+    def selector(self, part: Part) -> dict[str, str]:
+        if part in ("router", "nats"):
+            return self.component(part)
+        return self.component("worker") | {POOL_LABEL: "main" if part == "worker" else part}
+
+    def labels(self, part: Part) -> dict[str, str]:
+        return self.selector(part) | {
+            "app.kubernetes.io/name": "kvroute",
+            "app.kubernetes.io/managed-by": "kvroute",
+        }
+
+    @property
+    def reference(self) -> Object:
+        return {
+            "apiVersion": MODEL.api_version,
+            "kind": MODEL.name,
+            "name": self.name,
+            "uid": self.uid,
+        }
+
+    def child(self, kind: Kind, part: Part, name: str | None = None, **body: object) -> Object:
+        metadata = {
+            "name": name or self.part_name(part),
+            "namespace": self.namespace,
+            "labels": self.labels(part),
+            "ownerReferences": [self.reference | {"controller": True}],
+        }
+        return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
+
+    def owns(self, live: Object) -> bool:
+        owners = live["metadata"].get("ownerReferences", ())
+        return any(owner["uid"] == self.uid for owner in owners)

@@ -1,0 +1,85 @@
+"""Services, NetworkPolicies and disruption budgets."""
+
+from kvroute_operator.engines import IN_POD
+from kvroute_operator.kinds import BUDGET, NETWORK_POLICY, SERVICE
+from kvroute_operator.manifests.model import Model, Part
+from kvroute_operator.manifests.pods import ADMIN_PORT, NATS_PORT, ROUTER_PORT, SIDECAR_PORT
+from kvroute_operator.spec import Object
+
+
+def _scheme(model: Model) -> str:
+    return "https" if model.spec.router.tls_secret_ref else "http"
+
+
+def public_url(model: Model) -> str:
+    port = model.spec.router.service.port
+    return f"{_scheme(model)}://{model.service_name}.{model.namespace}.svc:{port}"
+
+
+def public_service(model: Model) -> Object:
+    """It leaves out the admin port."""
+    service = model.spec.router.service
+    port = {"name": _scheme(model), "port": service.port, "targetPort": "http"}
+    spec = {"type": service.type, "selector": model.selector("router"), "ports": [port]}
+    manifest = model.child(SERVICE, "router", model.service_name, spec=spec)
+    if service.annotations:
+        manifest["metadata"]["annotations"] = dict(service.annotations)
+    return manifest
+
+
+def pool_service(model: Model, part: Part) -> Object:
+    """Lists the addresses that routers may send prompts to.
+
+    Loading pods are listed too, so that DNS caches know a worker by the time it is ready.
+    """
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": model.selector(part),
+        "ports": [{"name": "http", "port": IN_POD.port}],
+    }
+    return model.child(SERVICE, part, spec=spec)
+
+
+def nats_service(model: Model) -> Object:
+    spec = {"selector": model.selector("nats"), "ports": [{"name": "nats", "port": NATS_PORT}]}
+    return model.child(SERVICE, "nats", spec=spec)
+
+
+def disruption_budget(model: Model, part: Part) -> Object:
+    spec = {
+        "selector": {"matchLabels": model.selector(part)},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return model.child(BUDGET, part, spec=spec)
+
+
+def _allow(peers: list[Object], *ports: int) -> Object:
+    """No peers means anyone, and no ports means any."""
+    rule = {"from": peers, "ports": [{"protocol": "TCP", "port": port} for port in ports]}
+    return {key: value for key, value in rule.items() if value}
+
+
+def network_policy(model: Model, part: Part) -> Object:
+    routers, workers = (
+        {"podSelector": {"matchLabels": model.component(name)}} for name in ("router", "worker")
+    )
+    namespaces = sorted({model.namespace, *model.settings.admin_namespaces})
+    admins = [
+        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+        for name in namespaces
+    ]
+    if part == "router":
+        ingress = [_allow([], ROUTER_PORT), _allow(admins, ADMIN_PORT)]
+    elif part == "nats":
+        ingress = [_allow([routers, workers], NATS_PORT)]
+    else:
+        # KV transfer between workers picks its ports as it goes.
+        ingress = [_allow([routers], IN_POD.port), _allow(admins, SIDECAR_PORT), _allow([workers])]
+    spec = {
+        "podSelector": {"matchLabels": model.selector(part)},
+        "policyTypes": ["Ingress"],
+        "ingress": ingress,
+    }
+    return model.child(NETWORK_POLICY, part, spec=spec)

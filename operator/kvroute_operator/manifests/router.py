@@ -1,0 +1,97 @@
+"""The routers' Deployment."""
+
+from kvroute_operator import engines
+from kvroute_operator.manifests import nats, pods
+from kvroute_operator.manifests.model import Model
+from kvroute_operator.merge import merged_args
+from kvroute_operator.spec import Object, Spec
+
+# A stopping router still accepts requests while every node learns that it has left the Service.
+SHUTDOWN_DELAY_SECONDS = 5
+EXIT_SECONDS = 30
+WAKE_SECONDS = 600
+
+
+def _hold_seconds(spec: Spec) -> int:
+    if spec.router.hold_seconds is not None:
+        return spec.router.hold_seconds
+    return WAKE_SECONDS if spec.autoscaling and spec.autoscaling.min_replicas == 0 else 0
+
+
+def _drain_seconds(spec: Spec) -> int:
+    """No shorter than a worker's, or a router would cut streams that their workers finish."""
+    return _hold_seconds(spec) + spec.worker.drain_seconds
+
+
+def _flags(model: Model) -> engines.Flags:
+    spec = model.spec
+    adapters = [("--adapter", adapter.name) for adapter in spec.adapters or ()]
+    common = {
+        "--pool": model.pool_name,
+        "--model": engines.served_name(spec),
+        "--engine": engines.dialect(spec),
+        "--tokenizer": engines.tokenizer_source(spec),
+        "--chat-template": engines.template_path(spec),
+        "--policy": spec.router.policy,
+        "--host": "0.0.0.0",
+        "--port": pods.ROUTER_PORT,
+        "--admin-port": pods.ADMIN_PORT,
+        # A router must become ready with no worker: to wake a model, and to roll past a broken one.
+        "--min-workers": 0,
+        "--discover-dns": f"{model.host('worker')}:{engines.IN_POD.port}",
+        # Always given, so that adding a prefill pool restarts no router.
+        "--discover-prefill-dns": f"{model.host('prefill')}:{engines.IN_POD.port}",
+        "--wake-seconds": _hold_seconds(spec),
+        "--shutdown-delay-seconds": SHUTDOWN_DELAY_SECONDS,
+        "--drain-seconds": _drain_seconds(spec),
+        "--log-format": "json",
+    }
+    return [*engines.flags(common), *adapters]
+
+
+def _container(model: Model) -> pods.Container:
+    spec, router = model.spec, model.spec.router
+    container = pods.own_container(
+        model,
+        "router",
+        command=["kvroute", "router"],
+        ports=pods.ports(http=pods.ROUTER_PORT, admin=pods.ADMIN_PORT),
+        startupProbe=pods.probe("/healthz", "admin", 1, failures=300),
+        readinessProbe=pods.probe("/readyz", "admin", 2, failures=3),
+        livenessProbe=pods.probe("/healthz", "admin", 10, failures=6),
+        resources=pods.resources(
+            {"requests": {"cpu": "100m", "memory": "256Mi"}}, router.resources
+        ),
+    )
+    ours = _flags(model)
+    if keys := router.api_key_secret_ref:
+        ours.append(("--api-keys-file", *container.mount_secret("api-keys", keys.name, keys.key)))
+    if tls := router.tls_secret_ref:
+        certificate, private_key = container.mount_secret("tls", tls.name, "tls.crt", "tls.key")
+        ours += [("--tls-cert", certificate), ("--tls-key", private_key)]
+    if key := spec.worker.api_key_secret_ref:
+        container.set_from_secret("KVROUTE_ENGINE_API_KEY", key.name, key.key)
+    container.fields["args"] = merged_args(ours, router.args)
+    container.mount_files(engines.template_files(spec))
+    container.mount_model(model)
+    nats.connect(container, model)
+    return container
+
+
+def router_deployment(model: Model) -> Object:
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": model.selector("router")},
+    }
+    grace_seconds = SHUTDOWN_DELAY_SECONDS + _drain_seconds(model.spec) + EXIT_SECONDS
+    template = pods.pod_template(
+        model,
+        "router",
+        _container(model),
+        overlay=model.spec.router.pod_template,
+        terminationGracePeriodSeconds=grace_seconds,
+        topologySpreadConstraints=[spread],
+    )
+    return pods.deployment(model, "router", model.spec.router.replicas, template, max_surge=1)

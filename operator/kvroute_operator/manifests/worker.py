@@ -1,0 +1,178 @@
+"""A pool's Deployment: an engine and its sidecar in each pod."""
+
+import json
+import math
+from dataclasses import replace as with_fields
+
+import msgspec
+from msgspec.structs import replace
+
+from kvroute_common.wire import Role
+from kvroute_operator import engines
+from kvroute_operator.manifests import nats, pods
+from kvroute_operator.manifests.model import ROLE_LABEL, Model, Part, digest
+from kvroute_operator.merge import merged, merged_args
+from kvroute_operator.spec import EnginePod, Object, Spec
+
+SPEC_HASH_ANNOTATION = "kvroute.dev/worker-spec"
+TEMPLATE_ANNOTATION = "kvroute.dev/worker-template"
+
+DRAIN_DIR = "/var/run/kvroute/drain"
+# The kubelet signals the engine only once this hook ends. The sidecar sees `drain`, takes the
+# worker out of routing, waits for its requests and writes `done`. No other pod can reach the files.
+DRAIN_HOOK = f"touch {DRAIN_DIR}/drain; until [ -e {DRAIN_DIR}/done ]; do sleep 0.2; done"
+# A failed liveness probe also runs that hook, and the files outlive the container.
+UNDRAIN_HOOK = f"rm -f {DRAIN_DIR}/drain {DRAIN_DIR}/done"
+ENGINE_EXIT_SECONDS = 30
+STARTUP_PROBE_SECONDS = 2
+# Routers get this long to find a new worker before a rollout stops an old one.
+MIN_READY_SECONDS = 5
+
+
+def _prefill_spec(spec: Spec) -> Spec:
+    """The spec as the prefill pool sees it: its own fields in place of the worker's."""
+    own = {name: getattr(spec.prefill, name) for name in EnginePod.__struct_fields__}
+    given = {name: value for name, value in own.items() if value is not None}
+    return replace(spec, worker=replace(spec.worker, **given))
+
+
+def _engine(model: Model, role: Role) -> pods.Container:
+    spec, worker = model.spec, model.spec.worker
+    if spec.engine == "mocker":
+        container = pods.own_container(model, "engine")
+        defaults: Object = {"requests": {"cpu": "20m", "memory": "96Mi"}}
+    else:
+        container = pods.Container({"name": "engine", "image": engines.IMAGES[spec.engine]})
+        # Ranks talk through shared memory, of which a container gets only 64 MB.
+        container.mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+        defaults = {}
+    if count := engines.gpus(spec):
+        defaults["limits"] = {worker.gpu_resource: count}
+    launch = engines.engine_launch(spec, role)
+    startup_probes = max(1, math.ceil(worker.startup_seconds / STARTUP_PROBE_SECONDS))
+    container.fields |= {
+        "image": worker.image or container.fields["image"],
+        "command": launch.command,
+        "args": launch.args,
+        "ports": pods.ports(http=engines.IN_POD.port, **_transfer_ports(spec, role)),
+        "resources": pods.resources(defaults, worker.resources),
+        "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, startup_probes),
+        "readinessProbe": pods.probe("/health", "http", 2, failures=3),
+        "livenessProbe": pods.probe("/health", "http", 10, failures=6),
+        "lifecycle": {
+            "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
+            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
+        },
+    }
+    container.set_from_pod("POD_IP", "status.podIP")
+    if key := worker.api_key_secret_ref:
+        container.set_from_secret("ENGINE_API_KEY", key.name, key.key)
+    for name, value in launch.env.items():
+        container.set(name, value)
+    container.mount("drain", DRAIN_DIR)
+    container.mount_files(launch.files)
+    container.mount_model(model)
+    container.env = merged(container.env, list(msgspec.to_builtins(worker.env or ())), "env")
+    return container
+
+
+def _transfer_ports(spec: Spec, role: Role) -> dict[str, int]:
+    if spec.engine == "vllm" and role != "both":
+        return {"nixl": engines.NIXL_PORT}
+    if engines.dialect(spec) == "sglang" and role == "prefill":
+        return {"bootstrap": engines.BOOTSTRAP_PORT}
+    return {}
+
+
+def _sidecar(model: Model, role: Role) -> pods.Container:
+    """It has no readiness probe: a pod must stay in service while its sidecar restarts."""
+    container = pods.own_container(
+        model,
+        "sidecar",
+        command=["kvroute", "sidecar"],
+        ports=pods.ports(sidecar=pods.SIDECAR_PORT),
+        # Holds the engine back until the sidecar listens for its first events.
+        startupProbe=pods.probe("/healthz", "sidecar", 1, failures=300),
+        resources={"requests": {"cpu": "50m", "memory": "128Mi"}},
+    )
+    ours = engines.flags(
+        {
+            "--pool": model.pool_name,
+            "--worker-id": "$(POD_NAME)",
+            "--advertise-url": f"http://$(POD_IP):{engines.IN_POD.port}",
+            "--host": "0.0.0.0",
+            "--port": pods.SIDECAR_PORT,
+            "--state-dir": container.mount("sidecar-state", "/var/lib/kvroute"),
+            "--drain-dir": container.mount("drain", DRAIN_DIR),
+            "--drain-seconds": model.spec.worker.drain_seconds,
+            "--supervise": True,
+            "--log-format": "json",
+        }
+    )
+    container.fields["args"] = merged_args(ours, engines.sidecar_engine_args(model.spec, role))
+    container.set_from_pod("POD_NAME", "metadata.name")
+    container.set_from_pod("POD_IP", "status.podIP")
+    if key := model.spec.worker.api_key_secret_ref:
+        container.set_from_secret("KVROUTE_ENGINE_API_KEY", key.name, key.key)
+    nats.connect(container, model)
+    return container
+
+
+def _template(model: Model, part: Part, role: Role) -> Object:
+    worker = model.spec.worker
+    spec: Object = {"terminationGracePeriodSeconds": worker.drain_seconds + ENGINE_EXIT_SECONDS}
+    if engines.gpus(model.spec):
+        spec["tolerations"] = [
+            {"key": worker.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
+        ]
+    containers = _engine(model, role), _sidecar(model, role)
+    template = pods.pod_template(model, part, *containers, overlay=worker.pod_template, **spec)
+    template["metadata"]["labels"][ROLE_LABEL] = role
+    return template
+
+
+def _spec_hash(model: Model, role: Role) -> str:
+    """Covers all that the user chose for these pods, and nothing that the operator chose."""
+    given = msgspec.to_builtins(model.spec)
+    for elsewhere in ("replicas", "router", "prefill", "autoscaling", "rollout", "networkPolicy"):
+        given.pop(elsewhere, None)
+    given["worker"] = msgspec.to_builtins(model.spec.worker)
+    return digest([given, role, model.nats_secret_uid])
+
+
+def _recorded_template(live: Object | None, spec_hash: str) -> Object | None:
+    annotations = live["metadata"].get("annotations", {}) if live else {}
+    if annotations.get(SPEC_HASH_ANNOTATION) != spec_hash:
+        return None
+    try:
+        return msgspec.json.decode(annotations.get(TEMPLATE_ANNOTATION, ""), type=Object)
+    except msgspec.DecodeError:
+        return None
+
+
+def worker_deployment(model: Model, role: Role, replicas: int, live: Object | None) -> Object:
+    """While the user's spec is unchanged, the pods keep the template that `live` was made with.
+
+    So a new operator restarts no GPU pod, and drift is still repaired.
+    """
+    part: Part = "prefill" if role == "prefill" else "worker"
+    if part == "prefill":
+        model = with_fields(model, spec=_prefill_spec(model.spec))
+    worker, rollout = model.spec.worker, model.spec.rollout
+    spec_hash = _spec_hash(model, role)
+    template = _recorded_template(live, spec_hash) or _template(model, part, role)
+    deadline = rollout.deadline_seconds or worker.startup_seconds + worker.drain_seconds + 60
+    manifest = pods.deployment(
+        model,
+        part,
+        replicas,
+        template,
+        rollout.max_surge,
+        minReadySeconds=MIN_READY_SECONDS,
+        progressDeadlineSeconds=deadline,
+    )
+    manifest["metadata"]["annotations"] = {
+        SPEC_HASH_ANNOTATION: spec_hash,
+        TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),
+    }
+    return manifest

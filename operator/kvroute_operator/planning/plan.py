@@ -1,0 +1,149 @@
+"""Decides a model's children: which exist, how large each pool is, and which pods go first."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvroute_common.wire import Role
+from kvroute_operator.manifests import network
+from kvroute_operator.manifests.model import POOL_LABEL, Model, Part
+from kvroute_operator.manifests.nats import nats_deployment
+from kvroute_operator.manifests.router import router_deployment
+from kvroute_operator.manifests.worker import worker_deployment
+from kvroute_operator.planning.drift import stamped
+from kvroute_operator.planning.observed import Observed, Ref, is_ending, role_of
+from kvroute_operator.scaling.autoscaler import History, Observation, decide
+from kvroute_operator.scaling.coldest import coldest_first
+from kvroute_operator.spec import Autoscaling, Object
+from kvroute_operator.status import Scaled
+
+
+class Scaler(NamedTuple):
+    """An autoscaled pool. `scaled` is also in the status, and so outlives the operator."""
+
+    scaled: Scaled | None = None
+    history: History = History()
+
+
+@dataclass
+class Plan:
+    manifests: list[Object] = field(default_factory=list)
+    obsolete: list[Ref] = field(default_factory=list)
+    # By pod. To be set before the manifests are applied; the lowest is removed first.
+    deletion_costs: dict[str, int] = field(default_factory=dict)
+    scalers: dict[Part, Scaler] = field(default_factory=dict)
+    # Pools that will shrink once their rollout ends.
+    waiting_to_shrink: list[Part] = field(default_factory=list)
+
+
+def _main_role(seen: Observed) -> Role:
+    """Decode workers may be unable to serve alone, so they come only after a prefill worker."""
+    if seen.model.spec.prefill is None:
+        return "both"
+    live = seen.deployment("worker")
+    if live is None or role_of(live["spec"]["template"]) == "decode":
+        return "decode"
+    return "decode" if seen.progress("prefill").ready or not seen.pods("worker") else "both"
+
+
+def _still_decoding(seen: Observed) -> bool:
+    """Whether any worker, draining ones included, may still depend on the prefill pool."""
+    live, progress = seen.deployment("worker"), seen.progress("worker")
+    templates = [live["spec"]["template"]] if live else []
+    unsettled = live is not None and (progress.has_old_pods or not progress.current)
+    return unsettled or any(role_of(each) == "decode" for each in templates + seen.pods("worker"))
+
+
+def _held_by_rollout(seen: Observed, part: Part, replicas: int) -> bool:
+    """Deletion costs rank within one ReplicaSet, so mid-rollout a healthy pod could be removed."""
+    progress = seen.progress(part)
+    rolling = progress.has_old_pods and progress.ready > 0 and not progress.stalled
+    return rolling and 0 < replicas < progress.desired
+
+
+def _autoscale(
+    seen: Observed, role: Role, policy: Autoscaling, start: int, scaler: Scaler, now: float
+) -> tuple[Scaled, History]:
+    part: Part = "prefill" if role == "prefill" else "worker"
+    scaled = scaler.scaled
+    if scaled is None:
+        current = seen.progress(part).desired if seen.deployment(part) else start
+        scaled = Scaled(current, "the starting size")
+    observation = Observation(
+        now, scaled.desired_replicas, seen.routers, seen.all_routers_answered, role
+    )
+    replicas, reason, history = decide(policy, scaler.history, observation)
+    if reason and not _held_by_rollout(seen, part, replicas):
+        scaled = Scaled(replicas, reason)
+    return scaled, history
+
+
+def _add_pool(plan: Plan, seen: Observed, role: Role, replicas: int) -> int:
+    """Returns the size that the pool is given for now."""
+    part: Part = "prefill" if role == "prefill" else "worker"
+    current = seen.progress(part).desired
+    if _held_by_rollout(seen, part, replicas):
+        plan.waiting_to_shrink.append(part)
+        replicas = current
+    if 0 < replicas < current and seen.routers:
+        ranks = {worker: rank for rank, worker in enumerate(coldest_first(seen.routers), 1)}
+        names = [pod["metadata"]["name"] for pod in seen.pods(part) if not is_ending(pod)]
+        plan.deletion_costs |= {name: ranks.get(name, 0) for name in names}
+    plan.manifests += [
+        *_guards(seen.model, part),
+        network.pool_service(seen.model, part),
+        worker_deployment(seen.model, role, replicas, seen.deployment(part)),
+    ]
+    return replicas
+
+
+def _guards(model: Model, part: Part) -> list[Object]:
+    policies = [network.network_policy(model, part)] if model.spec.network_policy else []
+    return policies if part == "nats" else [*policies, network.disruption_budget(model, part)]
+
+
+def _add_pools(plan: Plan, seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> None:
+    spec, role = seen.model.spec, _main_role(seen)
+    replicas = spec.replicas
+    if spec.autoscaling:
+        scaler = scalers.get("worker", Scaler())
+        scaled, history = _autoscale(seen, role, spec.autoscaling, replicas, scaler, now)
+        plan.scalers["worker"], replicas = Scaler(scaled, history), scaled.desired_replicas
+    awake = _add_pool(plan, seen, role, replicas) > 0
+    if spec.prefill is None:
+        return
+    # The prefill pool sleeps and wakes with the main one, never by itself.
+    replicas = spec.prefill.replicas if awake else 0
+    if awake and (policy := spec.prefill.autoscaling):
+        policy = replace(policy, min_replicas=max(1, policy.min_replicas))
+        scaler = scalers.get("prefill", Scaler())
+        scaled, history = _autoscale(seen, "prefill", policy, replicas, scaler, now)
+        plan.scalers["prefill"], replicas = Scaler(scaled, history), scaled.desired_replicas
+    _add_pool(plan, seen, "prefill", replicas)
+
+
+def make_plan(seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> Plan:
+    model, plan = seen.model, Plan()
+    if model.spec.nats is None:
+        plan.manifests += [
+            *_guards(model, "nats"),
+            network.nats_service(model),
+            nats_deployment(model),
+        ]
+    _add_pools(plan, seen, scalers, now)
+    plan.manifests += [
+        *_guards(model, "router"),
+        network.public_service(model),
+        router_deployment(model),
+    ]
+    plan.manifests = [stamped(manifest) for manifest in plan.manifests]
+
+    wanted = {Ref.of(manifest) for manifest in plan.manifests}
+    keeps_prefill = model.spec.prefill is None and _still_decoding(seen)
+    for ref, live in seen.children.items():
+        in_prefill = live["metadata"].get("labels", {}).get(POOL_LABEL) == "prefill"
+        if not (ref in wanted or is_ending(live) or (in_prefill and keeps_prefill)):
+            plan.obsolete.append(ref)
+    return plan

@@ -1,0 +1,178 @@
+"""A model's status, and the Events that its changes call for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from kvroute_common.status import PoolStatus
+from kvroute_operator.manifests.model import Part
+from kvroute_operator.manifests.network import public_url
+from kvroute_operator.planning.observed import Observed
+from kvroute_operator.planning.plan import Plan
+from kvroute_operator.planning.problems import Problem, problems
+from kvroute_operator.status import Condition, Pods, Scaled, Status
+
+MAX_MESSAGE_LENGTH = 1000
+# These are False for a while in the normal course of things.
+UNALARMING = {"Starting", "RollingOut", "ScaledToZero"}
+
+
+class Event(NamedTuple):
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+
+
+def _parts(seen: Observed) -> list[Part]:
+    spec = seen.model.spec
+    used: dict[Part, object] = {
+        "worker": True,
+        "prefill": spec.prefill,
+        "router": True,
+        "nats": spec.nats is None,
+    }
+    return [part for part, is_used in used.items() if is_used]
+
+
+def _problem(seen: Observed, parts: Sequence[Part]) -> Problem | None:
+    return next((problem for part in parts for problem in problems(seen, part)), None)
+
+
+def _counts(seen: Observed, parts: Sequence[Part]) -> str:
+    progress = {part: seen.progress(part) for part in parts}
+    return ", ".join(f"{p.ready} of {p.desired} {part} pods ready" for part, p in progress.items())
+
+
+def _routers_know_workers(seen: Observed) -> bool:
+    """As far as can be told: from outside the cluster no router answers."""
+    workers = seen.progress("worker").ready + seen.progress("prefill").ready
+    return all(name in seen.reports for name in seen.serving_routers) and all(
+        sum(each.state == "ready" for each in router.workers) >= workers for router in seen.routers
+    )
+
+
+def _ready(seen: Observed, was: Condition | None) -> Condition:
+    """It takes every pod to become Ready, and one router and one worker to stay so."""
+    spec, workers, parts = seen.model.spec, seen.progress("worker"), _parts(seen)
+    was_ready = was is not None and was.status == "True"
+    if workers.desired == 0 and not spec.autoscaling:
+        return Condition("Ready", "False", "ScaledToZero", "replicas is 0")
+    short = [part for part in parts if seen.progress(part).ready < seen.progress(part).desired]
+    problem = _problem(seen, short or parts)
+    if seen.progress("router").ready:
+        if workers.desired == 0:
+            return Condition("Ready", "True", "Asleep", "the next request starts a worker")
+        if workers.ready and (was_ready or (not short and _routers_know_workers(seen))):
+            return Condition("Ready", "True", "Serving", f"serving at {public_url(seen.model)}")
+        if was and was.reason in ("Asleep", "Waking") and not problem:
+            return Condition("Ready", "True", "Waking", "requests are held while a worker starts")
+    waiting = _counts(seen, short) or "waiting for the routers to find the workers"
+    return Condition("Ready", "False", *(problem or Problem("Starting", waiting)))
+
+
+def _rolled_out(seen: Observed, plan: Plan) -> Condition:
+    unfinished = [part for part in _parts(seen) if not seen.progress(part).complete]
+    if not unfinished:
+        return Condition("RolledOut", "True", "Complete", "every pod runs the current spec")
+    problem = _problem(seen, unfinished)
+    reason, message = problem or Problem("RollingOut", _counts(seen, unfinished))
+    surging = any(seen.progress(part).has_old_pods for part in ("worker", "prefill"))
+    if reason == "Unschedulable" and surging and seen.model.spec.rollout.max_surge:
+        message += " With no spare GPU, set rollout.maxSurge to 0."
+    if stalled := [part for part in unfinished if seen.progress(part).stalled]:
+        reason, message = "Stalled", f"new {stalled[0]} pods did not become ready: {message}"
+    if plan.waiting_to_shrink:
+        message += "; scaling down waits for the rollout"
+    return Condition("RolledOut", "False", reason, message)
+
+
+def _cache_routing(seen: Observed) -> Condition:
+    healths = sorted((router.cache_routing for router in seen.routers), key=lambda each: each.ok)
+    if not healths:
+        return Condition("CacheRouting", "Unknown", "NoReport", "no router has answered")
+    worst = healths[0]
+    message = worst.message or "requests are routed by what the engines report"
+    return Condition("CacheRouting", "True" if worst.ok else "False", worst.reason, message)
+
+
+def hit_rate(routers: Sequence[PoolStatus]) -> str | None:
+    """What the engines reported, or else what was predicted, weighted by each router's tokens."""
+    hits = tokens = 0.0
+    for each in routers:
+        rate = each.predicted_hit_rate if each.actual_hit_rate is None else each.actual_hit_rate
+        if rate is not None:
+            weight = max(1.0, each.prompt_tokens_per_second)
+            hits, tokens = hits + rate * weight, tokens + weight
+    return f"{hits / tokens:.0%}" if tokens else None
+
+
+def _dated(new: Sequence[Condition], old: Status, generation: int, time: str) -> Status:
+    dated = {each.type: each for each in old.conditions}
+    for each in new:
+        was = old.condition(each.type)
+        dated[each.type] = replace(
+            each,
+            message=each.message[:MAX_MESSAGE_LENGTH],
+            last_transition_time=was.last_transition_time
+            if was and was.status == each.status
+            else time,
+            observed_generation=generation,
+        )
+    return replace(old, observed_generation=generation, conditions=tuple(dated.values()))
+
+
+def _scaled(plan: Plan, part: Part) -> Scaled | None:
+    return plan.scalers[part].scaled if part in plan.scalers else None
+
+
+def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) -> Status:
+    model = seen.model
+    workers, prefill, routers = (seen.progress(part) for part in ("worker", "prefill", "router"))
+    conditions = _ready(seen, old.condition("Ready")), _rolled_out(seen, plan), _cache_routing(seen)
+    prefill_pods = Pods(prefill.replicas, prefill.ready, _scaled(plan, "prefill"))
+    return replace(
+        _dated(conditions, old, generation, time),
+        replicas=workers.replicas,
+        ready_replicas=workers.ready,
+        updated_replicas=workers.updated,
+        selector=",".join(f"{key}={value}" for key, value in model.selector("worker").items()),
+        url=public_url(model),
+        hit_rate=hit_rate(seen.routers),
+        autoscaling=_scaled(plan, "worker"),
+        prefill=prefill_pods if seen.deployment("prefill") else None,
+        router=Pods(routers.replicas, routers.ready),
+        nats_secret_uid=model.nats_secret_uid or None,
+    )
+
+
+def report_failure(problem: Problem, old: Status, generation: int, time: str) -> Status:
+    """The spec could not be put in place."""
+    failed = [Condition(kind, "False", *problem) for kind in ("Ready", "RolledOut")]
+    return _dated(failed, old, generation, time)
+
+
+def _scalings(status: Status) -> dict[str, Scaled | None]:
+    return {
+        "workers": status.autoscaling,
+        "prefill workers": status.prefill.autoscaling if status.prefill else None,
+    }
+
+
+def events(old: Status, new: Status) -> Iterator[Event]:
+    before = _scalings(old)
+    for pool, scaled in _scalings(new).items():
+        was = before[pool]
+        if was and scaled and was.desired_replicas != scaled.desired_replicas:
+            reason = "ScaledUp" if scaled.desired_replicas > was.desired_replicas else "ScaledDown"
+            change = f"from {was.desired_replicas} to {scaled.desired_replicas} {pool}"
+            yield Event("Normal", reason, f"{change}: {scaled.reason}")
+    told = set()
+    for each in new.conditions:
+        previous = old.condition(each.type)
+        if each.status == "Unknown" or each.reason in told:
+            continue
+        told.add(each.reason)
+        if previous is None or previous.reason != each.reason:
+            alarming = each.status == "False" and each.reason not in UNALARMING
+            yield Event("Warning" if alarming else "Normal", each.reason, each.message)

@@ -1,0 +1,316 @@
+"""A RoutedModel's spec. The CRD and its reference page are generated from these classes.
+
+A default must never change within an API version: workers restart when the fields that differ
+from their defaults do.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from kvroute_operator.schema.fields import Fields, Rule, about, rules
+
+Object = dict[str, Any]
+EngineName = Literal["vllm", "sglang", "trtllm", "mocker"]
+Policy = Literal["kv", "overlap", "blocks", "least-loaded", "round-robin", "random"]
+
+# These go into argument lists, where a leading dash or the kubelet's $(VAR) would not stay text.
+Source = Annotated[str, Meta(pattern=r"^[A-Za-z0-9/_][A-Za-z0-9/._:@+-]*$", max_length=512)]
+ModelName = Annotated[str, Meta(pattern=r"^[^-$=\x00-\x20][^$=\x00-\x1f]*$", max_length=256)]
+ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+SecretKey = Annotated[str, Meta(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253)]
+Arguments = Annotated[tuple[Annotated[str, Meta(max_length=8192)], ...], Meta(max_length=256)]
+Count = Annotated[int, Meta(ge=0, le=10_000)]
+Positive = Annotated[int, Meta(ge=1, le=100_000_000)]
+Seconds = Annotated[int, Meta(ge=0, le=86_400)]
+Share = Annotated[float, Meta(ge=0.01, le=1)]
+
+
+class NameRef(Fields):
+    name: Annotated[ObjectName, about("A Secret in the model's namespace.")]
+
+
+class TokenRef(NameRef):
+    key: Annotated[SecretKey, about("The key in the Secret.")] = "token"
+
+
+class ApiKeyRef(NameRef):
+    key: Annotated[SecretKey, about("The key in the Secret.")] = "api-key"
+
+
+class Adapter(Fields):
+    name: Annotated[ModelName, about("What clients send as `model`.")]
+    path: Annotated[Source, about("A Hugging Face id, or a folder under /models.")]
+
+
+class ModelVolume(Fields):
+    claim_name: Annotated[
+        ObjectName, about("A PersistentVolumeClaim that every worker and router can mount.")
+    ]
+    path: Annotated[
+        str,
+        Meta(pattern=r"^[A-Za-z0-9/._@+-]*$", max_length=512),
+        about("The model's folder on the claim. The default is its root."),
+        rules(Rule("!('..' in self.split('/'))", "must not leave the claim")),
+    ] = ""
+
+
+class EnvVar(Fields):
+    name: Annotated[str, Meta(min_length=1), about("The variable's name.")]
+    value: Annotated[str | None, about("Its value.")] = None
+    value_from: Annotated[Object | None, about("Its source, as in a Pod.")] = None
+
+
+class Resources(Fields):
+    requests: Annotated[dict[str, str | float] | None, about("As in a Pod.")] = None
+    limits: Annotated[dict[str, str | float] | None, about("As in a Pod.")] = None
+
+
+class Autoscaling(Fields):
+    max_replicas: Annotated[int, Meta(ge=1, le=10_000), about("The most workers.")]
+    min_replicas: Annotated[
+        Count, about("The fewest workers. With 0, an idle model sleeps until a request comes.")
+    ] = 1
+    target_kv_usage: Annotated[
+        Share, about("The share of a worker's KV memory that running requests should hold.")
+    ] = 0.8
+    target_prefill_busy: Annotated[
+        Share, about("The share of its time in which a worker should have prompts to prefill.")
+    ] = 0.7
+    target_queued_requests: Annotated[
+        Positive, about("Waiting requests per worker above which the pool counts as full.")
+    ] = 2
+    target_queued_tokens: Annotated[
+        Positive, about("Tokens awaiting prefill per worker above which the pool counts as full.")
+    ] = 32_768
+    target_active_requests: Annotated[Positive | None, about("Running requests per worker.")] = None
+    target_ttft_ms: Annotated[
+        Positive | None, about("Add workers while the p90 time to first token is above this.")
+    ] = None
+    scale_up_seconds: Annotated[Seconds, about("Load is averaged over this long.")] = 15
+    scale_down_seconds: Annotated[
+        Seconds, about("Workers are removed once the load has been lower for this long.")
+    ] = 300
+    idle_seconds: Annotated[
+        Seconds, about("With `minReplicas: 0`, sleep after this long without a request.")
+    ] = 900
+
+
+BOUNDS = rules(
+    Rule("self.minReplicas <= self.maxReplicas", "must not exceed maxReplicas", ".minReplicas")
+)
+POD_TEMPLATE = (
+    "Merged over the generated pod template. Containers, env, ports and volumes merge by name, "
+    "and mounts by path; other lists are replaced."
+)
+WHOLE_RANKS = rules(
+    Rule(
+        "!has(self.gpus) || !has(self.dataParallel) || self.gpus % self.dataParallel == 0",
+        "must be a multiple of dataParallel",
+        ".gpus",
+    )
+)
+
+
+class EnginePod(Fields):
+    """What a prefill pool may set differently from the main pool."""
+
+    image: Annotated[
+        Annotated[str, Meta(pattern=r"^\S+$")] | None,
+        about("The engine's image. The default depends on `engine` and the operator's version."),
+    ] = None
+    args: Annotated[
+        Arguments | None,
+        about("More engine arguments. A flag given here replaces the operator's."),
+        rules(
+            Rule(
+                "self.all(arg, !arg.matches('^--(host|port)(=|$)'))",
+                "--host and --port are set by the operator",
+            )
+        ),
+    ] = None
+    env: Annotated[tuple[EnvVar, ...] | None, about("More variables for the engine.")] = None
+    gpus: Annotated[
+        Annotated[int, Meta(ge=0, le=128)] | None,
+        about(
+            "GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. "
+            "The default is one per rank, or none for the mocker."
+        ),
+    ] = None
+    data_parallel: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        about("Data-parallel ranks per pod. The default is 1."),
+    ] = None
+    resources: Annotated[Resources | None, about("The engine container's resources.")] = None
+    engine_config: Annotated[
+        Object | None, about("TensorRT-LLM only: merged over its YAML options.")
+    ] = None
+    pod_template: Annotated[
+        Object | None, about(f"{POD_TEMPLATE} It has `engine` and the init container `sidecar`.")
+    ] = None
+
+
+class Worker(EnginePod):
+    gpu_resource: Annotated[
+        str, Meta(min_length=1), about("The resource name under which `gpus` are requested.")
+    ] = "nvidia.com/gpu"
+    api_key_secret_ref: Annotated[
+        ApiKeyRef | None, about("A key that the engines demand, and sidecars and routers send.")
+    ] = None
+    drain_seconds: Annotated[
+        Seconds, about("How long a stopping worker or router may take to finish its requests.")
+    ] = 300
+    startup_seconds: Annotated[
+        Seconds, about("How long an engine may take to load before it is restarted.")
+    ] = 1800
+
+
+class Prefill(EnginePod):
+    replicas: Annotated[
+        int, Meta(ge=1, le=10_000), about("Prefill workers. None run while the main pool has none.")
+    ] = 1
+    autoscaling: Annotated[
+        Autoscaling | None, about("Scales on prefill time and queued tokens."), BOUNDS
+    ] = None
+
+
+class Service(Fields):
+    type: Annotated[
+        Literal["ClusterIP", "NodePort", "LoadBalancer"], about("The Service's type.")
+    ] = "ClusterIP"
+    port: Annotated[int, Meta(ge=1, le=65_535), about("The Service's port.")] = 8000
+    annotations: Annotated[dict[str, str] | None, about("The Service's annotations.")] = None
+
+
+class Router(Fields):
+    replicas: Annotated[int, Meta(ge=1, le=100), about("Router pods.")] = 2
+    policy: Annotated[Policy, about("How a worker is chosen.")] = "kv"
+    args: Annotated[tuple[str, ...] | None, about("More flags for `kvroute router`.")] = None
+    hold_seconds: Annotated[
+        Seconds | None,
+        about(
+            "How long a request waits while there is no worker. "
+            "The default is 600 with `minReplicas: 0`, and otherwise 0."
+        ),
+    ] = None
+    resources: Annotated[Resources | None, about("The router container's resources.")] = None
+    service: Annotated[Service, about("The public Service.")] = field(default_factory=Service)
+    api_key_secret_ref: Annotated[
+        ApiKeyRef | None, about("Keys that clients must send, one a line. Reloaded on change.")
+    ] = None
+    tls_secret_ref: Annotated[
+        NameRef | None, about("A kubernetes.io/tls Secret. The public port then serves HTTPS.")
+    ] = None
+    pod_template: Annotated[Object | None, about(f"{POD_TEMPLATE} It has `router`.")] = None
+
+
+class Rollout(Fields):
+    max_surge: Annotated[
+        Count,
+        about(
+            "Extra workers during a rollout. With 0, for a cluster with no spare GPU, "
+            "one worker at a time stops before its replacement starts."
+        ),
+    ] = 1
+    deadline_seconds: Annotated[
+        Annotated[int, Meta(ge=10, le=172_800)] | None,
+        about(
+            "A rollout with no progress for this long is reported as stalled. "
+            "The default is `startupSeconds` + `drainSeconds` + 60."
+        ),
+    ] = None
+
+
+class Nats(Fields):
+    url: Annotated[
+        str,
+        Meta(pattern=r"^((nats|tls)://[^@$,\s]+,?)+$", max_length=2048),
+        about("nats:// or tls:// addresses, separated by commas, without credentials."),
+    ]
+    user_secret_ref: Annotated[
+        NameRef | None, about("A Secret with the keys `username` and `password`.")
+    ] = None
+    creds_secret_ref: Annotated[
+        NameRef | None, about("A Secret with a credentials file under the key `nats.creds`.")
+    ] = None
+    ca_secret_ref: Annotated[NameRef | None, about("A Secret with the key `ca.crt`.")] = None
+    tls_secret_ref: Annotated[
+        NameRef | None, about("A kubernetes.io/tls Secret with a client certificate.")
+    ] = None
+
+
+class Spec(Fields):
+    model: Annotated[Source, about("A Hugging Face id, or a folder in the worker.")]
+    engine: Annotated[EngineName, about("The engine. `mocker` is simulated and needs no GPU.")] = (
+        "vllm"
+    )
+    replicas: Annotated[Count, about("Workers. With `autoscaling`, the number to start with.")] = 1
+    served_model_name: Annotated[
+        ModelName | None, about("What clients send as `model`. The default is `model`.")
+    ] = None
+    adapters: Annotated[tuple[Adapter, ...] | None, about("LoRA adapters on every worker.")] = None
+    tokenizer: Annotated[
+        Source | None,
+        about(
+            "For engines and routers: a Hugging Face id or a folder. The default is the model's."
+        ),
+    ] = None
+    chat_template: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=65_536)] | None,
+        about("The text of a Jinja chat template, for engines and routers."),
+    ] = None
+    hf_token_secret_ref: Annotated[
+        TokenRef | None, about("A Hugging Face token for a gated model, for engines and routers.")
+    ] = None
+    model_volume: Annotated[
+        ModelVolume | None,
+        about("Weights and tokenizer on a claim, mounted at /models. Nothing is downloaded."),
+    ] = None
+    image_pull_secrets: Annotated[tuple[NameRef, ...] | None, about("For every pod.")] = None
+    worker: Annotated[Worker, about("The main pool's pods."), WHOLE_RANKS] = field(
+        default_factory=Worker
+    )
+    router: Annotated[Router, about("The routers.")] = field(default_factory=Router)
+    prefill: Annotated[
+        Prefill | None,
+        about(
+            "A second pool that prefills while the main one decodes. Unset fields are `worker`'s."
+        ),
+        WHOLE_RANKS,
+    ] = None
+    autoscaling: Annotated[Autoscaling | None, about("Scales the main pool."), BOUNDS] = None
+    rollout: Annotated[Rollout, about("How workers are replaced.")] = field(default_factory=Rollout)
+    nats: Annotated[Nats | None, about("An existing NATS, in place of the model's own.")] = None
+    network_policy: Annotated[bool, about("Whether to make NetworkPolicies.")] = True
+
+
+def _not_on_trtllm(path: str, condition: str = "") -> Rule:
+    steps = path.split(".")
+    present = [f"has(self.{'.'.join(steps[: depth + 1])})" for depth in range(len(steps))]
+    used = " && ".join([*present, *filter(None, [condition])])
+    return Rule(f"self.engine != 'trtllm' || !({used})", "is not supported on trtllm", f".{path}")
+
+
+SPEC_RULES = rules(
+    _not_on_trtllm("adapters", "size(self.adapters) > 0"),
+    _not_on_trtllm("worker.apiKeySecretRef"),
+    _not_on_trtllm("worker.dataParallel", "self.worker.dataParallel > 1"),
+    _not_on_trtllm("prefill.dataParallel", "self.prefill.dataParallel > 1"),
+    Rule(
+        "self.engine == 'trtllm' || !has(self.worker.engineConfig)",
+        "is only for trtllm; use args",
+        ".worker.engineConfig",
+    ),
+    Rule(
+        "self.engine == 'trtllm' || !has(self.prefill) || !has(self.prefill.engineConfig)",
+        "is only for trtllm; use args",
+        ".prefill.engineConfig",
+    ),
+    # Removing `replicas` from a manifest resets it to 1, which must stay possible.
+    Rule(
+        "!has(self.autoscaling) || !has(oldSelf.autoscaling) "
+        "|| self.replicas in [oldSelf.replicas, 1]",
+        "has no effect under autoscaling; change autoscaling.minReplicas",
+        ".replicas",
+    ),
+)
