@@ -12,7 +12,8 @@ DEFAULT_PORT = 4222
 MAX_CREDENTIALS_BYTES = 2**20
 
 _CREDENTIALS = re.compile(
-    r"BEGIN NATS USER JWT-*\s+(?P<jwt>[\w.=-]+)\s.*BEGIN USER NKEY SEED-*\s+(?P<seed>SU[A-Z2-7]{56})",
+    r"BEGIN NATS USER JWT-*\s+(?P<jwt>[\w.=-]+)\s.*"
+    r"BEGIN USER NKEY SEED-*\s+(?P<seed>SU[A-Z2-7]{56})",
     re.DOTALL,
 )
 
