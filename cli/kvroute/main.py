@@ -91,3 +91,11 @@ def main() -> None:
         kvroute(prog_name="kvroute")
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except ExceptionGroup as group:
+        # Parts that run side by side fail as a group.
+        cause: Exception | None = group.subgroup(UserError)
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if cause is None:
+            raise
+        sys.exit(f"Error: {cause}")

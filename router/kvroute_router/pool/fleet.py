@@ -53,6 +53,7 @@ class Fleet:
         self.hit_rate = RecentRatio()
         self.on_stored: Callable[[Target, bytes, float], None] = lambda target, hashes, now: None
         self.on_removed: Callable[[Target], None] = lambda target: None
+        self.on_model_source: Callable[[str], None] = lambda source: None
         self._own_names = {**dict.fromkeys(models, False), **dict.fromkeys(adapters, True)}
         self._names: dict[str, bool] | None = None
         self._groups: dict[tuple[Duty, str | None], Group] = {}
@@ -188,6 +189,7 @@ class Fleet:
         worker.heard_at, worker.is_silent, worker.failed_probes = now, False, 0
         if _traits(before) != _traits(heartbeat):
             self._regroup(names_too=True)
+        self.on_model_source(heartbeat.model_source or next(iter(heartbeat.models), ""))
         self._set_state(worker, heartbeat.state, now)
         for rank in worker.targets.keys() - {state.rank for state in heartbeat.ranks}:
             self._remove_target(worker.targets[rank])
@@ -199,6 +201,8 @@ class Fleet:
             self.loads.values[loads.CAPACITY_TOKENS, target.slot] = capacity_tokens
             self._set_load(target, state.load, now)
             target.copy.on_heartbeat(state)
+            if target.copy.doubt is None or target.synced_at is None:
+                target.synced_at = now
             if target.copy.doubt is not None:
                 self.snapshots.want(target)
 
@@ -234,6 +238,7 @@ class Fleet:
             log.warning("no heartbeat from worker %s: routing on what was last known", worker.id)
             worker.is_silent = True
             for target in worker.targets.values():
+                target.synced_at = None
                 self._set_load(target, Load(), now)
         is_listed = self.listing is not None and self.listing.allows(worker.url)
         down_seconds = 0.0 if worker.down_since is None else now - worker.down_since

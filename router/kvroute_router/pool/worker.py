@@ -78,6 +78,8 @@ class Target:
     is_complete: bool = False
     is_removed: bool = False
     stored_at: float = float("-inf")
+    # When a heartbeat last found the copy in step, or else when the target was first heard of.
+    synced_at: float | None = None
     # Prompts in a row that it ran and never reported, and whether it reported nothing at all.
     unconfirmed_prompts: int = 0
     is_eventless: bool = False

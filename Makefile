@@ -1,0 +1,53 @@
+PYTHON ?= python3
+IMAGE ?= localhost/kvroute:dev
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard native/*)
+
+.PHONY: demo test soak lint format generate image e2e e2e-full e2e-vllm bench programs
+
+# DEMO_FLAGS=--exit stops after the comparison.
+demo: .venv/installed
+	@$(BIN)/kvroute demo $(DEMO_FLAGS)
+
+test: .venv/dev-installed programs
+	$(BIN)/pytest
+
+soak: .venv/dev-installed programs
+	$(BIN)/pytest -m soak
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	e2e/lint.sh
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+image:
+	e2e/image.sh $(IMAGE)
+
+e2e: .venv/dev-installed
+	e2e/run.sh quick
+
+e2e-full: .venv/dev-installed
+	e2e/run.sh full
+
+programs:
+	@tests/install-programs.sh
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing kvroute into .venv"
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing kvroute and its test tools into .venv"
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/installed

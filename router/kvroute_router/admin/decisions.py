@@ -1,0 +1,173 @@
+"""`/route` explains a choice. `/reservations` makes one, for a gateway that proxies by itself."""
+
+import codecs
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+from aiohttp import web
+
+from kvroute_common.wire import MALFORMED
+from kvroute_router.admin.pages import json_response
+from kvroute_router.metrics import Outcome
+from kvroute_router.proxy import bodies
+from kvroute_router.proxy.errors import ApiError
+from kvroute_router.proxy.intake import CHAT, COMPLETIONS, Intake
+from kvroute_router.routing.acquire import acquire
+from kvroute_router.routing.chooser import Choice
+from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.routing.request import Refusal, RouteRequest
+from kvroute_router.routing.reservations import Reservations
+
+Answer = Callable[[web.Request], Awaitable[dict[str, Any]]]
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+_TOO_MANY = Refusal(429, "too_many_reservations", "Free some reservations first.", 1)
+_FINAL_OUTCOMES = [outcome.value for outcome in Outcome if outcome is not Outcome.RETRIED]
+
+
+class DecisionApi:
+    def __init__(self, dispatcher: Dispatcher, intake: Intake, reservations: Reservations) -> None:
+        self._dispatcher = dispatcher
+        self._intake = intake
+        self._reservations = reservations
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/route", _as_json(self._route)),
+            web.post("/reservations", _as_json(self._reserve)),
+            web.post("/reservations/{name}/first-token", _as_json(self._first_token)),
+            web.post("/reservations/{name}/renew", _as_json(self._renew)),
+            web.delete("/reservations/{name}", _as_json(self._free)),
+        ]
+
+    async def _route(self, request: web.Request) -> dict[str, Any]:
+        plan = self._dispatcher.preview(await self._read(request), time.monotonic())
+        if isinstance(plan, Refusal):
+            raise _error(plan)
+        answer = _explain(plan.main)
+        return {**answer, "prefill": _explain(plan.prefill)} if plan.prefill else answer
+
+    async def _reserve(self, request: web.Request) -> dict[str, Any]:
+        route = await self._read(request)
+        # A gateway sends the request to one worker, and reports the first token if it sees one.
+        route.may_split = False
+        if self._reservations.is_full:
+            raise _error(_TOO_MANY)
+        decision = await acquire(self._dispatcher, route)
+        if isinstance(decision, Refusal):
+            raise _error(decision)
+        lease = decision.lease
+        return {
+            "reservation": self._reservations.add(decision, time.monotonic()),
+            "expires_in_seconds": self._reservations.lifetime_seconds,
+            "worker": lease.worker.id,
+            "dp_rank": lease.target.rank,
+            "url": lease.worker.url,
+            "prompt_tokens": route.prompt_tokens,
+            "cached_tokens": lease.cached_tokens,
+        }
+
+    async def _first_token(self, request: web.Request) -> dict[str, Any]:
+        return _found(self._reservations.first_token(request.match_info["name"], time.monotonic()))
+
+    async def _renew(self, request: web.Request) -> dict[str, Any]:
+        renewed = self._reservations.renew(request.match_info["name"], time.monotonic())
+        return _found(renewed is not None)
+
+    async def _free(self, request: web.Request) -> dict[str, Any]:
+        outcome = request.query.get("outcome", "ok")
+        if outcome not in _FINAL_OUTCOMES:
+            raise ApiError(400, "invalid_outcome", f"Use one of {', '.join(_FINAL_OUTCOMES)}.")
+        name = request.match_info["name"]
+        return _found(self._reservations.free(name, Outcome(outcome), time.monotonic()))
+
+    async def _read(self, request: web.Request) -> RouteRequest:
+        try:
+            raw = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            message = f"The body is larger than {request.client_max_size} bytes."
+            raise ApiError(413, "body_too_large", message) from None
+        path = request.query.get("path")
+        if path is None:
+            path, raw = _guess_route(raw)
+        route = (await self._intake.admit(path, raw, request.headers)).route
+        if route.fallback_reason == "invalid":
+            message = "The body has no usable messages, prompt or token_ids for this route."
+            raise ApiError(400, "invalid_prompt", message)
+        return route
+
+
+class _Shape(msgspec.Struct):
+    messages: msgspec.Raw = msgspec.Raw()
+    token_ids: msgspec.Raw = msgspec.Raw()
+
+
+def _guess_route(raw: bytes) -> tuple[str, bytes]:
+    try:
+        shape = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=_Shape)
+    except MALFORMED:
+        # Intake says what is wrong with it.
+        return CHAT, raw
+    if shape.token_ids:
+        return COMPLETIONS, bodies.edit(
+            raw.removeprefix(codecs.BOM_UTF8), {"prompt": shape.token_ids}
+        )
+    return CHAT if shape.messages else COMPLETIONS, raw
+
+
+def _explain(choice: Choice) -> dict[str, Any]:
+    candidates, target = choice.candidates, choice.target
+    prompts = candidates.request.prompts
+    prompt_tokens = prompts[0].length if prompts else 0
+    size = len(candidates)
+    terms = {name: np.broadcast_to(term, size).tolist() for name, term in choice.terms.items()}
+    costs = choice.costs.tolist()
+    cached, reusable = candidates.cached_tokens.tolist(), candidates.reusable_tokens.tolist()
+    return {
+        "worker": target.worker.id,
+        "dp_rank": target.rank,
+        "url": target.worker.url,
+        "prompt_tokens": prompt_tokens,
+        "prefix_hit_rate": choice.cached_tokens / prompt_tokens if prompt_tokens else 0.0,
+        "reason": choice.reason,
+        "fallback_reason": candidates.request.fallback_reason,
+        "candidates": [
+            {
+                "worker": candidate.worker.id,
+                "dp_rank": candidate.rank,
+                "cached_tokens": int(cached[position]),
+                "reusable_tokens": int(reusable[position]),
+                "cost": costs[position],
+                "terms": {name: term[position] for name, term in terms.items()},
+            }
+            for position, candidate in enumerate(candidates.group.targets)
+        ],
+    }
+
+
+def _found(is_found: bool) -> dict[str, Any]:
+    if not is_found:
+        message = "This router has no such reservation. It was freed, or has expired."
+        raise ApiError(404, "reservation_not_found", message)
+    return {"ok": True}
+
+
+def _error(refusal: Refusal) -> ApiError:
+    seconds = refusal.retry_after_seconds
+    headers = {"retry-after": str(seconds)} if seconds else None
+    return ApiError(refusal.status, refusal.code, refusal.message, headers)
+
+
+def _as_json(answer: Answer) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return json_response(await answer(request))
+        except ApiError as error:
+            response = json_response({"error": error.fields}, error.status)
+            response.headers.update(error.headers)
+            return response
+
+    return handle

@@ -1,0 +1,122 @@
+"""The admin port's read-only routes."""
+
+import asyncio
+import mimetypes
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
+
+from kvroute_common.bus import Bus
+from kvroute_router.admin.gauges import Gauges
+from kvroute_router.config import RouterConfig
+from kvroute_router.monitor import Monitor
+from kvroute_router.readiness import Readiness
+from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.routing.replicas import Replicas
+from kvroute_router.status import describe_target
+
+DASHBOARD_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
+
+
+class AdminPages:
+    def __init__(
+        self,
+        config: RouterConfig,
+        dispatcher: Dispatcher,
+        readiness: Readiness,
+        monitor: Monitor,
+        replicas: Replicas,
+        bus: Bus,
+    ) -> None:
+        self._config = config
+        self._dispatcher = dispatcher
+        self._fleet = dispatcher.fleet
+        self._readiness = readiness
+        self._monitor = monitor
+        self._replicas = replicas
+        self._bus = bus
+        folder = files(__package__) / "dashboard"
+        self._dashboard_files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        ProcessCollector(namespace="kvroute", registry=dispatcher.metrics.registry)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/healthz", self._healthz),
+            web.get("/readyz", self._readyz),
+            web.get("/metrics", self._metrics),
+            web.get("/status", self._status),
+            web.get("/workers", self._workers),
+            web.get("/", self._dashboard_file),
+            web.get("/dashboard/state", self._dashboard_state),
+            web.get("/dashboard/{name}", self._dashboard_file),
+        ]
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return json_response({"alive": True})
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        readiness = self._readiness
+        if readiness.is_ready and not readiness.is_stopping:
+            return json_response({"ready": True})
+        reason = "stopping" if readiness.is_stopping else f"waiting for {readiness.waiting_for}"
+        return json_response({"ready": False, "reason": reason}, 503)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return json_response(self._monitor.status())
+
+    async def _workers(self, request: web.Request) -> web.Response:
+        return json_response({"workers": self._targets()})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        gauges = Gauges(
+            self._monitor.status(),
+            self._targets(),
+            dict(self._dispatcher.ledger.self_check.agreement().items()),
+            len(self._replicas),
+            self._bus.connected,
+            self._bus.dropped_messages,
+        )
+        registry = self._dispatcher.metrics.registry
+        # Formatting a large pool's series would stall the loop.
+        page = await asyncio.to_thread(lambda: generate_latest(registry) + generate_latest(gauges))
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _dashboard_state(self, request: web.Request) -> web.Response:
+        return json_response(
+            {
+                "pool": self._config.pool,
+                "policy": self._config.policy,
+                "models": list(self._fleet.model_names),
+                "status": msgspec.structs.replace(self._monitor.status(), workers=()),
+                "workers": self._targets(),
+                "timeline": [point._asdict() for point in self._monitor.timeline],
+            }
+        )
+
+    async def _dashboard_file(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        if name not in self._dashboard_files:
+            raise web.HTTPNotFound
+        return web.Response(
+            body=self._dashboard_files[name],
+            content_type=mimetypes.guess_type(name)[0],
+            charset="utf-8",
+            headers=DASHBOARD_HEADERS,
+        )
+
+    def _targets(self) -> list[dict[str, Any]]:
+        targets = sorted(self._fleet.targets(), key=lambda target: (target.worker.id, target.rank))
+        return [describe_target(self._fleet.loads, target) for target in targets]

@@ -1,0 +1,67 @@
+"""The flags that `kvroute router` and `kvroute serve` share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvroute_common.flags import PORT, Seconds
+from kvroute_router.config import RouterConfig
+from kvroute_router.proxy.options import proxy_options
+from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.routing.policies import POLICIES
+from kvroute_router.routing.settings import RoutingSettings
+
+_COUNT = click.IntRange(min=0)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+# A flag is named after its field, which also holds its default.
+_SERVER_FLAGS: dict[str, tuple[click.ParamType, str]] = {
+    "host": (click.STRING, "Address to listen on."),
+    "port": (PORT, "Port for OpenAI requests."),
+    "admin_port": (PORT, "Port for probes, metrics, /route and the dashboard. It takes no keys."),
+    "admin_host": (click.STRING, "Address for the admin port.  [default: --host]"),
+    "tokenizer": (
+        click.STRING,
+        "Hugging Face id, folder, or `builtin`.  [default: the model that workers report]",
+    ),
+    "chat_template": (_FILE, "The Jinja template that the engines were given, if any."),
+    "policy": (click.STRING, f"One of {', '.join(POLICIES)}, or an installed plug-in."),
+    "min_workers": (_COUNT, "Workers to wait for before reporting ready."),
+    "reservation_seconds": (Seconds(min=0, min_open=True), "How long a reservation lasts."),
+    "shutdown_delay_seconds": (
+        Seconds(min=0),
+        "After SIGTERM, report unready but go on accepting requests for this long.",
+    ),
+}
+_ROUTING_FLAGS: dict[str, tuple[click.ParamType, str]] = {
+    "saturation_tokens": (_COUNT, "Hold requests while their worker has more prefill than this."),
+    "queue_requests": (_COUNT, "The most requests to hold. 0 turns the queue off."),
+    "queue_bytes": (_COUNT, "The most bytes of requests to hold."),
+    "queue_seconds": (Seconds(min=0), "The longest to hold a request for a busy worker."),
+    "wake_seconds": (Seconds(min=0), "The longest to hold a request while there is no worker."),
+    "session_seconds": (Seconds(min=0), "How long an unused x-session-id stays bound."),
+    "learn_speed": (click.BOOL, "Give slower workers less under load."),
+    "local_prefill_tokens": (_COUNT, "Skip the prefill pool when no more than this is uncached."),
+}
+
+
+def router_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags to a click command, and passes it one argument for them: `config`."""
+
+    @functools.wraps(command)
+    def with_config(proxy_settings: ProxySettings, **others: Any) -> None:
+        routing = RoutingSettings(**{name: others.pop(name) for name in _ROUTING_FLAGS})
+        server = {name: others.pop(name) for name in _SERVER_FLAGS}
+        command(config=RouterConfig(routing=routing, proxy=proxy_settings, **server), **others)
+
+    defaults = {f.name: f.default for f in (*fields(RouterConfig), *fields(RoutingSettings))}
+    decorated: Callable[..., None] = proxy_options(with_config)
+    for name, (kind, text) in reversed({**_SERVER_FLAGS, **_ROUTING_FLAGS}.items()):
+        dashed = name.replace("_", "-")
+        flag = f"--{dashed}/--no-{dashed}" if kind is click.BOOL else f"--{dashed}"
+        decorated = click.option(flag, type=kind, default=defaults[name], help=text)(decorated)
+    return decorated

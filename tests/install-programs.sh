@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests run, or names the command that does.
+set -euo pipefail
+PATH=$PATH:/usr/sbin
+
+missing=()
+for pair in nats-server:nats-server gcc:gcc openssl:openssl chromium:chromium \
+  prometheus:prometheus promtool:prometheus; do
+  command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+done
+((${#missing[@]})) || exit 0
+
+if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
+  echo "The tests need more programs. On Debian, run:" >&2
+  echo "  sudo apt-get install --no-install-recommends ${missing[*]}" >&2
+  exit 1
+fi
+apt-get update -qq
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"

@@ -1,0 +1,145 @@
+from kvroute_common import wire
+from kvroute_router.metrics import Metrics, Outcome
+from kvroute_router.pool.fleet import Fleet
+from kvroute_router.pool.listing import Listing
+from kvroute_router.readiness import Readiness
+from support.pool import Pool, Sidecar, tokens
+
+PROMPT = tokens(160)
+
+
+def probe(pool, name, state, times=1):
+    for _ in range(times):
+        pool.fleet.on_probe(pool.fleet.workers[name], state, pool.now)
+
+
+def listed_pool(*hosts):
+    pool = Pool(0, fleet=Fleet(Metrics(), models=["m"], listing=Listing("vllm")))
+    pool.fleet.listing.update(hosts, 8000)
+    pool.fleet.on_listing_changed(pool.now)
+    return pool
+
+
+def test_a_dead_sidecar_leaves_its_engine_in_service_and_history_fills_in():
+    pool = Pool(1)
+    pool["w0"].store(PROMPT[:32])
+    pool["w0"].muted = True
+    pool.advance(60)
+    assert pool.run(PROMPT) == "w0"
+    pool.advance(5)
+    assert pool.candidates(PROMPT) == {"w0": 32}
+    assert pool.candidates(PROMPT, "reusable_tokens") == {"w0": 160}
+    assert pool.described("w0")["routing"] == "approximate"
+
+    pool["w0"].muted = False
+    pool.advance(2)
+    assert pool.candidates(PROMPT, "reusable_tokens") == {"w0": 32}
+    assert pool.described("w0")["routing"] == "exact"
+
+
+def test_history_is_bounded_by_the_engines_cache():
+    pool = Pool(0)
+    pool.add("w0", has_events=False)
+    for seed in range(200):
+        pool.run(tokens(1600, seed))
+    pool.advance(2)
+    while pool.fleet.sweep():
+        pass
+    assert 2048 <= len(pool.fleet.guesses) <= 4096 + 200
+    assert pool.candidates(tokens(1600, 199), "reusable_tokens") == {"w0": 1600}
+    assert pool.candidates(tokens(1600, 0), "reusable_tokens") == {"w0": 0}
+
+
+def test_a_worker_that_answers_nothing_is_forgotten_with_its_blocks():
+    pool = Pool(2)
+    pool["w0"].store(PROMPT)
+    pool["w0"].muted = True
+    pool.advance(4)
+    probe(pool, "w0", "unhealthy", times=2)
+    assert list(pool.candidates(PROMPT)) == ["w1"]
+    pool.advance(21)
+    while pool.fleet.sweep():
+        pass
+    assert list(pool.fleet.workers) == ["w1"]
+    assert len(pool.fleet.index) == 0
+
+
+def test_a_lease_that_outlives_its_worker_does_not_touch_the_next_one():
+    pool = Pool(1)
+    lease = pool.lease(PROMPT)
+    pool.sidecars.pop("w0").send(wire.Goodbye("w0"))
+    pool.advance(1)
+    pool.add("next")
+    lease.end(Outcome.OK, pool.now)
+    assert pool.described("next")["active_requests"] == 0
+    assert pool.ledger.open_leases == 0
+
+
+def fail(pool, name):
+    for _ in range(3):
+        pool.fleet.on_request_failed(pool.fleet.workers[name], pool.now)
+
+
+def test_a_failing_worker_is_ejected_and_probed_back_in():
+    pool = Pool(2)
+    fail(pool, "w0")
+    probe(pool, "w0", "ready")
+    assert list(pool.candidates(PROMPT)) == ["w1"]
+    assert pool.described("w0")["state"] == "unhealthy"
+    pool.advance(1.1)
+    probe(pool, "w0", "ready")
+    assert list(pool.candidates(PROMPT)) == ["w0", "w1"]
+
+
+def test_ejection_never_empties_the_pool():
+    pool = Pool(2)
+    fail(pool, "w0")
+    fail(pool, "w1")
+    assert list(pool.candidates(PROMPT)) == ["w0", "w1"]
+
+
+def test_a_worker_found_by_dns_merges_with_its_sidecar():
+    pool = listed_pool("10.0.0.1")
+    assert pool.submit(PROMPT).status == 503
+    probe(pool, "10.0.0.1:8000", "ready")
+    lease = pool.lease(PROMPT)
+    pool.add("pod-a", url="http://10.0.0.1:8000")
+    pool.fleet.on_listing_changed(pool.now)
+    assert list(pool.fleet.workers) == ["pod-a"]
+    assert pool.described("pod-a")["active_requests"] == 1
+    assert lease.worker.id == "pod-a"
+
+
+def test_an_address_that_dns_does_not_list_gets_no_prompts():
+    pool = listed_pool("10.0.0.1")
+    pool.add("pod-a", url="http://10.0.0.1:8000")
+    pool.add("stranger", url="http://10.9.9.9:8000")
+    pool.add("pod-a", url="http://10.0.0.1@10.9.9.9:8000")
+    assert {worker.url for worker in pool.fleet.workers.values()} == {"http://10.0.0.1:8000"}
+    assert pool.metric("dropped_messages_total", reason="unlisted") == 2
+
+
+def test_dns_does_not_bring_back_a_drained_worker():
+    pool = listed_pool("10.0.0.1")
+    pool.add("pod-a", url="http://10.0.0.1:8000").send(wire.Goodbye("pod-a"))
+    pool.fleet.on_listing_changed(pool.now + 5)
+    assert not pool.fleet.workers
+
+
+def test_readiness_waits_for_workers_then_for_snapshots_and_then_stays(caplog):
+    caplog.set_level("INFO")
+    pool = Pool(1)
+    readiness = Readiness(pool.fleet, min_workers=2)
+    readiness.on_roll_call(0)
+    readiness.update(False, 50)
+    assert not readiness.is_ready
+    assert "it has 1 and needs 2" in caplog.text
+
+    Sidecar(pool, "never-answers").beat()
+    readiness.update(False, 60)
+    readiness.update(False, 69.9)
+    assert not readiness.is_ready
+    readiness.update(False, 70)
+    pool["w0"].send(wire.Goodbye("w0"))
+    readiness.update(False, 71)
+    assert readiness.is_ready

@@ -1,0 +1,135 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from kvroute_common import wire
+from kvroute_common.errors import UserError
+from kvroute_router.metrics import Outcome
+from kvroute_router.routing.policies import POLICIES, Policy, load_policy
+from support.pool import Pool, tokens
+
+PROMPT = tokens(2048)
+
+
+@pytest.mark.parametrize("policy", ["kv", "overlap", "blocks"])
+def test_cache_aware_policies_find_the_holder(policy):
+    pool = Pool(8, policy)
+    pool["w5"].store(PROMPT)
+    assert pool.run(PROMPT + tokens(100, 1)) == "w5"
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_policy_spreads_unrelated_prompts_over_a_quiet_pool(policy):
+    pool = Pool(4, policy)
+    chosen = Counter(pool.run(tokens(64, seed)) for seed in range(400))
+    assert len(chosen) == 4
+    assert min(chosen.values()) > 60
+
+
+def test_round_robin_takes_turns_and_a_preview_takes_none():
+    pool = Pool(3, "round-robin")
+    turns = []
+    for _ in range(9):
+        pool.candidates(PROMPT)
+        turns.append(pool.run(PROMPT))
+    assert sorted(turns[:3]) == ["w0", "w1", "w2"]
+    assert turns == turns[:3] * 3
+
+
+def test_previews_do_not_change_later_choices():
+    plain, previewed = Pool(4), Pool(4)
+    for seed in range(30):
+        previewed.candidates(tokens(300, seed % 5))
+        assert plain.run(tokens(300, seed % 5)) == previewed.run(tokens(300, seed % 5))
+
+
+def test_load_that_bypasses_the_routers_is_seen_and_our_own_is_not_counted_twice():
+    pool = Pool(2, "least-loaded")
+    pool["w0"].load = wire.Load(running_requests=5, waiting_requests=2)
+    pool.advance(1.1)
+    leases = [pool.lease(tokens(64, seed)) for seed in range(6)]
+    assert {lease.worker.id for lease in leases} == {"w1"}
+    pool["w1"].load = wire.Load(running_requests=6)
+    pool.advance(1.1)
+    assert pool.candidates(PROMPT, "active_requests") == {"w0": 7, "w1": 6}
+
+
+class Raises(Policy):
+    def terms(self, candidates):
+        raise ZeroDivisionError
+
+
+class NotANumber(Policy):
+    def terms(self, candidates):
+        return {"bad": np.full(len(candidates), np.nan)}
+
+
+@pytest.mark.parametrize("policy", [Raises(), NotANumber()])
+def test_a_failing_policy_falls_back_on_load_and_says_so(policy):
+    pool = Pool(2, policy)
+    assert {pool.lease(PROMPT).worker.id for _ in range(2)} == {"w0", "w1"}
+    assert pool.metric("fallbacks_total", reason="scoring_failed") == 2
+
+
+def test_a_policy_can_come_from_an_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "from kvroute_router.routing.policies import Policy\n"
+        "class Coldest(Policy):\n"
+        "    def terms(self, candidates):\n"
+        "        return {'cached': candidates.cached_tokens}\n"
+    )
+    info = tmp_path / "mine-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[kvroute.policies]\ncoldest = mine:Coldest\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    pool = Pool(2, "coldest")
+    pool["w0"].store(PROMPT)
+    assert pool.run(PROMPT) == "w1"
+    with pytest.raises(UserError, match=r"no policy 'nope'.*coldest"):
+        load_policy("nope")
+
+
+def test_a_session_binds_on_success_and_expires():
+    pool = Pool(8, "round-robin", session_seconds=5)
+    failed = pool.lease(tokens(64), session_id="s")
+    failed.end(Outcome.FAILED, pool.now)
+    home = pool.run(tokens(64), session_id="s")
+    assert home != failed.worker.id
+    assert {pool.run(tokens(64, seed), session_id="s") for seed in range(10)} == {home}
+    pool.advance(5.5)
+    assert len(pool.ledger.sessions) == 0
+    assert pool.run(tokens(64), session_id="s") != home
+
+
+def test_a_session_leaves_a_worker_that_is_gone_or_overloaded():
+    pool = Pool(3)
+    home = pool.run(tokens(64), session_id="s")
+    pool.sidecars.pop(home).send(wire.Goodbye(home))
+    second = pool.run(tokens(64), session_id="s")
+    assert second != home
+    open_leases = [pool.lease(tokens(8, seed), session_id="s") for seed in range(30)]
+    assert {lease.worker.id for lease in open_leases[:10]} == {second}
+    assert open_leases[-1].worker.id != second
+
+
+def test_a_stored_response_is_followed_however_busy_its_worker_is():
+    pool = Pool(3)
+    lease = pool.lease(tokens(64))
+    lease.stored_response("resp_1", pool.now)
+    followers = [pool.lease(tokens(8, seed), previous_response_id="resp_1") for seed in range(40)]
+    assert {follower.worker for follower in followers} == {lease.worker}
+
+
+@pytest.mark.parametrize(("engine", "skips"), [("vllm", True), ("trtllm", True), ("sglang", False)])
+def test_prefill_is_skipped_or_done_without_only_where_the_engine_allows(engine, skips):
+    pool = Pool(0)
+    pool.add("d", role="decode", engine=engine)
+    prefiller = pool.add("p", role="prefill", engine=engine)
+    long = pool.submit(PROMPT, may_split=True)
+    assert (long.lease.worker.id, long.prefill.worker.id) == ("d", "p")
+    assert (pool.submit(tokens(64, 1), may_split=True).prefill is None) == skips
+    prefiller.send(wire.Goodbye("p"))
+    alone = pool.submit(tokens(2048, 2), may_split=True)
+    assert alone.lease.worker.id == "d" if skips else alone.status == 503

@@ -1,0 +1,96 @@
+import pytest
+
+from kvroute_router.metrics import Outcome
+from kvroute_router.routing.diagnosis import diagnose
+from kvroute_router.routing.reservations import Reservations
+from support.pool import Pool, tokens
+
+
+def reason(pool, verdict="unknown", is_bus_connected=True):
+    return diagnose(pool.ledger, verdict, is_bus_connected, pool.now).reason
+
+
+def traffic(pool, seeds, engine_tokens=lambda ours: ours, usage=None):
+    for seed in seeds:
+        ours = tokens(100, seed)
+        lease = pool.lease(ours)
+        if theirs := engine_tokens(ours):
+            pool[lease.worker.id].store(theirs)
+        if usage:
+            lease.usage(*usage)
+        lease.end(Outcome.OK, pool.now)
+        pool.advance(0.5)
+    pool.advance(1.1)
+
+
+def test_agreeing_traffic_is_healthy():
+    pool = Pool(2)
+    traffic(pool, range(10), usage=(100, 0, 5))
+    assert reason(pool) == "Exact"
+    assert set(pool.ledger.self_check.agreement().values()) == {1.0}
+    assert pool.metric("self_checks_total", check="cached_tokens", result="agree") == 10
+
+
+@pytest.mark.parametrize(
+    ("verdict", "expected"),
+    [
+        ("tokenizer", "TokenizerMismatch"),
+        ("template", "TemplateMismatch"),
+        ("unknown", "TokensDiffer"),
+    ],
+)
+def test_wrong_tokens_show_even_when_no_reply_has_usage(verdict, expected):
+    pool = Pool(2)
+    traffic(pool, range(5), engine_tokens=lambda ours: [1, *ours])
+    assert reason(pool, verdict) == expected
+    traffic(pool, range(5, 30))
+    assert reason(pool, verdict) == "Exact"
+
+
+def test_a_wrong_prompt_length_shows():
+    pool = Pool(2)
+    traffic(pool, range(5), usage=(101, 0, 5))
+    assert reason(pool) == "TokensDiffer"
+
+
+def test_hits_that_never_come_show():
+    pool = Pool(1)
+    traffic(pool, [0] * 10, usage=(100, 0, 5))
+    assert reason(pool) == "HitsMispredicted"
+
+
+def test_events_that_stop_show_and_history_takes_over():
+    pool = Pool(1)
+    traffic(pool, range(8), engine_tokens=lambda ours: None)
+    assert reason(pool) == "EventsStopped"
+    assert pool.candidates(tokens(100, 7), "reusable_tokens") == {"w0": 96}
+    traffic(pool, [9])
+    assert reason(pool) == "Exact"
+
+
+def test_each_kind_of_guess_has_its_reason():
+    pool = Pool(1)
+    pool["w0"].complete = False
+    pool.advance(1.1)
+    assert reason(pool) == "IndexIncomplete"
+    pool.add("w1", has_events=False)
+    assert reason(pool) == "EventsOff"
+    pool["w0"].muted = True
+    pool.advance(4)
+    assert reason(pool) == "SidecarSilent"
+    assert reason(pool, is_bus_connected=False) == "BusDown"
+    for _ in range(4):
+        pool.run([], fallback_reason="template")
+    assert reason(pool) == "TokenizationFailing"
+
+
+def test_a_reservation_lasts_while_it_is_renewed_and_no_longer():
+    pool = Pool(1)
+    reservations = Reservations(10)
+    kept, abandoned = (reservations.add(pool.submit(tokens(64)), 0) for _ in range(2))
+    assert reservations.first_token(kept, 8)
+    reservations.expire(11)
+    assert not reservations.free(abandoned, Outcome.OK, 11)
+    assert pool.ledger.open_leases == 1
+    assert reservations.free(kept, Outcome.OK, 12)
+    assert pool.ledger.open_leases == 0

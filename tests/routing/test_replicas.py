@@ -1,0 +1,85 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvroute_common.hashing import pack_hashes
+from kvroute_router.metrics import Outcome
+from kvroute_router.routing import bindings
+from kvroute_router.routing.promises import Promise
+from kvroute_router.routing.replicas import Replicas
+from support.pool import Pool, tokens
+
+PROMPT = tokens(4096)
+
+
+class Pair:
+    def __init__(self):
+        self.a, self.b = Pool(4, seed=1), Pool(4, seed=2)
+        self.of_a, self.of_b = Replicas("a", self.a.ledger), Replicas("b", self.b.ledger)
+        self.exchange(1)
+
+    def exchange(self, seconds=0.02, is_lost=False):
+        for _ in range(round(seconds / 0.02)):
+            self.a.advance(0.02)
+            self.b.advance(0.02)
+            for sender, receiver in ((self.of_a, self.of_b), (self.of_b, self.of_a)):
+                if (payload := sender.share(self.a.now)) and not is_lost:
+                    receiver.on_message(payload, self.a.now)
+
+
+def test_load_and_promises_reach_the_other_router():
+    pair = Pair()
+    home = pair.a.lease(PROMPT).worker.id
+    pair.exchange()
+    assert pair.b.described(home)["queued_prefill_tokens"] == 4096
+    assert pair.b.lease(PROMPT + tokens(50, 1)).worker.id == home
+    pair.exchange()
+    assert pair.a.described(home)["active_requests"] == 2
+
+
+def test_a_lost_share_heals():
+    pair = Pair()
+    lease = pair.a.lease(PROMPT)
+    pair.exchange()
+    lease.end(Outcome.FAILED, pair.a.now)
+    pair.exchange(is_lost=True)
+    assert pair.b.described(lease.worker.id)["active_requests"] == 1
+    pair.exchange(1.1)
+    assert pair.b.described(lease.worker.id)["active_requests"] == 0
+    assert not pair.b.ledger.promises
+
+
+def test_a_live_routers_load_never_expires_and_a_dead_ones_does():
+    pair = Pair()
+    home = pair.a.lease(PROMPT).worker.id
+    pair.exchange(60)
+    assert pair.b.described(home)["active_requests"] == 1
+    pair.exchange(5, is_lost=True)
+    assert pair.b.described(home)["active_requests"] == 0
+    assert pair.a.described(home)["active_requests"] == 1
+
+
+def test_sessions_hold_across_routers_even_if_first_news_is_lost():
+    pair = Pair()
+    homes = {name: pair.a.run(tokens(8), session_id=name) for name in map(str, range(600))}
+    pair.exchange(is_lost=True)
+    pair.exchange(3.1)
+    assert {name: pair.b.run(tokens(8), session_id=name) for name in homes} == homes
+
+
+def test_bindings_are_bounded(monkeypatch):
+    monkeypatch.setattr(bindings, "MAX_BINDINGS", 10)
+    table = bindings.Bindings(60)
+    for number in range(25):
+        table.bind(str(number), "w", 0, 0)
+    assert (len(table), table.lookup("14", 1), table.lookup("15", 1)) == (10, None, ("w", 0))
+
+
+@given(st.integers(0, 50), st.integers(1, 300), st.integers(1, 300), st.integers(0, 40))
+def test_a_sampled_promise_never_overstates_a_match(first, length, shared, tail):
+    shared = min(shared, length)
+    promise = Promise(None, first, first + length, pack_hashes(range(first, first + length)))
+    prompt = memoryview(pack_hashes([*range(first + shared), *[10**9] * tail])).cast("Q")
+    assert promise.depth_shared_with(prompt) == first + shared
+    small = promise.sampled(32)
+    assert len(small.hashes) <= 33 * 8
+    assert 0 <= first + shared - small.depth_shared_with(prompt) < small.stride
