@@ -16,7 +16,7 @@ from kvroute_router.options import router_options
 from kvroute_sidecar.config import SidecarConfig
 
 # Each key of a --worker value: the sidecar's setting, and its type.
-WORKER_KEYS: dict[str, tuple[str, click.ParamType]] = {
+WORKER_KEYS: dict[str, tuple[str, click.ParamType[Any, Any]]] = {
     "events": ("events", click.STRING),
     "events-bind": ("events_bind", click.STRING),
     "replay": ("replay", click.STRING),

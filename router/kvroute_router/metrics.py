@@ -28,7 +28,7 @@ class PhaseMetrics:
     """One phase's series, looked up once because a label lookup costs more than a sample."""
 
     def __init__(self, metrics: "Metrics", phase: Phase) -> None:
-        self.outcomes = {
+        self.outcomes: dict[Outcome, Counter] = {
             outcome: metrics.handoffs.labels(outcome)
             if phase == "prefill"
             else metrics.requests.labels(outcome, phase)

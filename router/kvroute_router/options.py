@@ -19,7 +19,7 @@ _COUNT = click.IntRange(min=0)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 # A flag is named after its field, which also holds its default.
-_SERVER_FLAGS: dict[str, tuple[click.ParamType, str]] = {
+_SERVER_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "host": (click.STRING, "Address to listen on."),
     "port": (PORT, "Port for OpenAI requests."),
     "admin_port": (PORT, "Port for probes, metrics, /route and the dashboard. It takes no keys."),
@@ -37,7 +37,7 @@ _SERVER_FLAGS: dict[str, tuple[click.ParamType, str]] = {
         "After SIGTERM, report unready but go on accepting requests for this long.",
     ),
 }
-_ROUTING_FLAGS: dict[str, tuple[click.ParamType, str]] = {
+_ROUTING_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "saturation_tokens": (_COUNT, "Hold requests while their worker has more prefill than this."),
     "queue_requests": (_COUNT, "The most requests to hold. 0 turns the queue off."),
     "queue_bytes": (_COUNT, "The most bytes of requests to hold."),

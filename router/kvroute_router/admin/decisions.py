@@ -94,7 +94,7 @@ class DecisionApi:
         if path is None:
             path, raw = _guess_route(raw)
         route = (await self._intake.admit(path, raw, request.headers)).route
-        if route.fallback_reason == "invalid":
+        if route.fallback_reason == "invalid_request":
             message = "The body has no usable messages, prompt or token_ids for this route."
             raise ApiError(400, "invalid_prompt", message)
         return route

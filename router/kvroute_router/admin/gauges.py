@@ -1,6 +1,6 @@
-"""Gauges, read from the router's state at each scrape so that none can drift or outlive a worker."""
+"""Gauges, read from the state at each scrape so that none can drift or outlive a worker."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -62,7 +62,7 @@ class Gauges:
             yield _labelled(name, text, (), {} if value is None else {(): value})
         states = [worker.state for worker in status.workers]
         counts = {(state,): states.count(state) for state in ("ready", "draining", "unhealthy")}
-        yield _labelled("workers", "Known workers.", ("state",), dict(counts.items()))
+        yield _labelled("workers", "Known workers.", ("state",), counts)
         yield _labelled(
             "cache_routing_ok",
             "1 while routing rests on the engines' real caches.",
@@ -89,7 +89,7 @@ class Gauges:
 
 
 def _labelled(
-    name: str, text: str, labels: tuple[str, ...], samples: dict[tuple[str, ...], float]
+    name: str, text: str, labels: tuple[str, ...], samples: Mapping[Any, float]
 ) -> Metric:
     family = GaugeMetricFamily(f"kvroute_{name}", text, labels=labels)
     for values, sample in samples.items():
