@@ -1,0 +1,310 @@
+"""Every decision of a sidecar. It takes frames, readings and a time, and returns what to send."""
+
+import logging
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from kvroute_common import wire
+from kvroute_common.wire import Goodbye, Heartbeat, Load, LoadReport, WorkerMessage, WorkerState
+from kvroute_sidecar import checkpoint
+from kvroute_sidecar.batcher import Batcher
+from kvroute_sidecar.checkpoint import Checkpoint, RankCheckpoint
+from kvroute_sidecar.config import SidecarConfig
+from kvroute_sidecar.drain import Drain
+from kvroute_sidecar.engines import ADAPTERS, batches, trtllm
+from kvroute_sidecar.engines.base import Description, RankReading, Reading
+from kvroute_sidecar.events import Counts, MalformedError
+from kvroute_sidecar.problems import event_problem, follows_no_group
+from kvroute_sidecar.rank import Rank
+from kvroute_sidecar.regroup import hashed_block_size
+from kvroute_sidecar.sequencer import ReplayRequest
+from kvroute_sidecar.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+# News and roll calls bring a heartbeat forward, but no closer than this to the last.
+MIN_HEARTBEAT_GAP_SECONDS = 0.1
+# A starting sidecar keeps quiet until it knows its engine, so that routers keep what they had.
+MAX_START_SECONDS = 3.0
+STALE_READING_SECONDS = 5.0
+NO_LOAD_SECONDS = 15.0
+
+
+class Output(NamedTuple):
+    """`messages` go on the worker's subject, in order. `replays` are by rank."""
+
+    messages: list[WorkerMessage]
+    replays: dict[int, ReplayRequest]
+
+
+class SidecarCore:
+    """Call `poll` after any other method, and again at `due_at`."""
+
+    def __init__(self, config: SidecarConfig, epoch: int, now: float) -> None:
+        self.config = config
+        self.counts = Counts()
+        self.ranks: list[Rank] = []
+        self.description = Description()
+        self.drain: Drain | None = None
+        self.problem = ""
+        # The shell sets these.
+        self.max_payload = 2**20
+        self.sidecar_port = 0
+        self.access_problem = ""
+        self._epoch = epoch
+        self._snapshots = Snapshots(first_id=epoch // 2 + 1)
+        self._flushed: list[WorkerMessage] = []
+        self._reading = Reading()
+        self._read_at = -inf
+        self._engine_started_at: float | None = None
+        self._healthy: bool | None = None
+        self._healthy_since = inf
+        self._quiet_until = now + MAX_START_SECONDS
+        self._heartbeat_at, self._last_heartbeat_at = now, -inf
+        self._announced: tuple[object, ...] = ()
+        self._add_ranks(config.dp_size or 1)
+
+    @property
+    def state(self) -> WorkerState:
+        if self.drain:
+            return "draining"
+        return "ready" if self._healthy and not self._reading.asleep else "unhealthy"
+
+    @property
+    def page_size(self) -> int:
+        """The events know best: hybrid models and context parallelism change the size."""
+        from_events = max(rank.cache.layout.page_size for rank in self.ranks)
+        return from_events or self.description.block_size or self._reading.block_size
+
+    @property
+    def due_at(self) -> float:
+        timers = (
+            timer.due_at
+            for rank in self.ranks
+            for timer in (rank.batcher, rank.debouncer, rank.sequencer)
+        )
+        return min(max(self._heartbeat_at, self._quiet_until), *timers)
+
+    def on_event_frames(self, rank: int, frames: Sequence[bytes], now: float) -> None:
+        if (batch := self._split(frames)) and batch[0] < 2**63:
+            self.ranks[rank].sequencer.on_live(*batch, now)
+
+    def on_replay_frames(self, rank: int, frames: Sequence[bytes], now: float) -> None:
+        if (batch := self._split(frames)) and not 2**63 <= batch[0] < batches.END_OF_REPLAY:
+            self.ranks[rank].sequencer.on_replayed(*batch, now)
+
+    def on_polled_events(self, body: bytes, now: float) -> None:
+        """Takes a reply from TensorRT-LLM's event endpoint, which serves all ranks."""
+        try:
+            for rank, seq, payload in trtllm.split_events(body):
+                self._add_ranks(rank + 1)
+                sequencer = self.ranks[rank].sequencer
+                if seq < sequencer.next_seq:
+                    # No event is served twice, though a new process's first looks the same.
+                    sequencer.restart(now)
+                sequencer.on_live(seq, payload, now)
+        except MalformedError:
+            self.counts["malformed_engine_messages"] += 1
+            self.on_interruption(None, now)
+
+    def on_interruption(self, rank: int | None, now: float) -> None:
+        """The connection that brings a rank's events, or all ranks', broke or is new."""
+        for each in self.ranks if rank is None else [self.ranks[rank]]:
+            each.sequencer.suspect(now)
+
+    def on_health(self, healthy: bool, now: float) -> None:
+        if healthy != self._healthy:
+            log.info("the engine of %s is %s", self.config.worker_id, "up" if healthy else "not up")
+            self._healthy, self._healthy_since = healthy, now if healthy else inf
+
+    def on_description(self, description: Description) -> None:
+        self.description = description
+        self._add_ranks(self.config.dp_size or description.dp_size)
+
+    def on_reading(self, reading: Reading, now: float) -> None:
+        self._reading, self._read_at = reading, now
+        # With external load balancing, an engine's first rank need not be 0.
+        first = min(reading.ranks, default=0) if self.config.engine == "vllm" else 0
+        self._add_ranks(self.config.dp_size or max(reading.ranks, default=0) - first + 1)
+        if reading.started_at is not None:
+            self._on_start_time(reading.started_at, now)
+        block_size = hashed_block_size(self.page_size)
+        for number, rank in enumerate(self.ranks, start=first):
+            if reading.ranks:
+                rank.cache.engine_rank = number
+            rank.on_reading(reading.ranks.get(number, RankReading()), block_size, now)
+        self._advance_drain(now)
+
+    def on_roll_call(self, now: float) -> None:
+        soonest = max(now, self._last_heartbeat_at + MIN_HEARTBEAT_GAP_SECONDS)
+        self._heartbeat_at = min(self._heartbeat_at, soonest)
+
+    def start_drain(self, seconds_left: float, now: float) -> None:
+        log.info("draining %s for at most %.0f s", self.config.worker_id, max(0, seconds_left))
+        self.drain = Drain(self.config.role, now + seconds_left, now)
+
+    def answer_snapshot(self, payload: bytes, now: float) -> bytes:
+        reply: wire.SnapshotReply
+        try:
+            request = wire.decode_snapshot_request(payload)
+        except wire.MALFORMED:
+            self.counts["malformed_bus_messages"] += 1
+            return wire.encode(wire.SnapshotRefused("malformed request"))
+        if request.rank >= len(self.ranks):
+            reply = wire.SnapshotRefused("unknown rank")
+        elif request.snapshot_id:
+            reply = self._snapshots.page(request.snapshot_id, request.rank, request.page, now)
+        else:
+            rank = self.ranks[request.rank]
+            self._flushed += rank.batcher.flush(now)
+            reply = self._snapshots.first_page(rank.cache, self.max_payload, now)
+        served = isinstance(reply, wire.SnapshotPage)
+        self.counts["snapshot_pages" if served else "snapshot_refusals"] += 1
+        return wire.encode(reply)
+
+    def poll(self, now: float) -> Output:
+        output = Output(self._flushed, {})
+        self._flushed = []
+        for number, rank in enumerate(self.ranks):
+            if request := rank.sequencer.poll(now):
+                output.replays[number] = request
+            rank.batcher.limit_bytes(self.max_payload)
+        quiet = self._is_starting(now)
+        news = (self.state, self.page_size, self.description, self.has_left)
+        if (announced := (*news, [r.cache.complete for r in self.ranks])) != self._announced:
+            self._announced = announced
+            self.on_roll_call(now)
+        beat = not quiet and now >= self._heartbeat_at
+        for number, rank in enumerate(self.ranks):
+            if beat or now >= rank.batcher.due_at:
+                output.messages.extend(rank.batcher.flush(now))
+            if load := rank.debouncer.poll(now):
+                output.messages.append(LoadReport(self.config.worker_id, number, load))
+        if quiet or self.has_left:
+            output.messages.clear()
+        if beat:
+            output.messages.append(self._beat(now))
+        return output
+
+    @property
+    def has_left(self) -> bool:
+        return self.drain is not None and self.drain.finished
+
+    def checkpoint(self) -> bytes:
+        ranks = [RankCheckpoint(r.sequencer.position(), r.sequencer.fallback) for r in self.ranks]
+        return checkpoint.encode(Checkpoint(self._owner, self._engine_started_at, ranks))
+
+    def resume(self, data: bytes, now: float) -> None:
+        """Raises UnusableCheckpointError. What it restores is then checked against the engine."""
+        saved = checkpoint.decode(data, self._owner)
+        self._add_ranks(self.config.dp_size or len(saved.ranks))
+        self._engine_started_at = saved.engine_started_at
+        for rank, own in zip(self.ranks, saved.ranks, strict=False):
+            rank.sequencer.resume(own.position, own.fallback, now)
+
+    @property
+    def _owner(self) -> tuple[str, ...]:
+        config = self.config
+        return config.pool, config.worker_id, config.engine, config.engine_url
+
+    def _add_ranks(self, size: int) -> None:
+        config = self.config
+        decode = trtllm.decode_event if config.polls_events else batches.decode_batch
+        for number in range(len(self.ranks), size):
+            batcher = Batcher(config.worker_id, number, self._epoch)
+            self.ranks.append(Rank(batcher, decode, bool(config.replay), self.counts))
+
+    def _split(self, frames: Sequence[bytes]) -> tuple[int, bytes] | None:
+        try:
+            return batches.split_frames(frames)
+        except MalformedError:
+            self.counts["malformed_engine_messages"] += 1
+            return None
+
+    def _on_start_time(self, started_at: float, now: float) -> None:
+        changed = self._engine_started_at not in (None, started_at)
+        self._engine_started_at = started_at
+        for rank in self.ranks:
+            sequencer = rank.sequencer
+            if changed and sequencer.has_replay:
+                sequencer.suspect(now)
+            elif changed and sequencer.restarts == rank.restarts_at_reading:
+                sequencer.restart(now)
+            rank.restarts_at_reading = sequencer.restarts
+
+    def _is_starting(self, now: float) -> bool:
+        known = self._healthy is not None and all(rank.sequencer.settled for rank in self.ranks)
+        if known or now >= self._quiet_until:
+            self._quiet_until = -inf
+        return self._quiet_until > now
+
+    def _advance_drain(self, now: float) -> None:
+        if self.drain is None or self.drain.finished:
+            return
+        self.drain.on_loads([rank.load for rank in self.ranks], bool(self._healthy), now)
+        if not self.drain.finished and now >= self.drain.deadline:
+            log.warning("%s ran out of time to drain", self.config.worker_id)
+            self.drain.finished = True
+
+    def _beat(self, now: float) -> Heartbeat | Goodbye:
+        self._last_heartbeat_at, self._heartbeat_at = now, now + wire.HEARTBEAT_SECONDS
+        self._snapshots.expire(now)
+        if now - self._read_at > STALE_READING_SECONDS:
+            for rank in self.ranks:
+                rank.load = Load()
+            self._advance_drain(now)
+        config, description = self.config, self.description
+        if self.has_left:
+            return Goodbye(config.worker_id)
+        self._report(self._find_problem(now)[:1000])
+        deaf = (r.is_silent(now) or follows_no_group(r) for r in self.ranks)
+        prefills_for_sglang = config.engine == "sglang" and config.role == "prefill"
+        return Heartbeat(
+            worker=config.worker_id,
+            url=config.url,
+            engine=config.engine,
+            ranks=tuple(rank.state(now) for rank in self.ranks),
+            models=description.models,
+            adapters=description.adapters,
+            model_source=description.model_source,
+            max_model_len=description.max_model_len,
+            role=config.role,
+            state=self.state,
+            block_size=hashed_block_size(self.page_size),
+            has_events=self._has_event_source and not all(deaf),
+            problem=self.problem,
+            sidecar_port=self.sidecar_port,
+            bootstrap_port=config.bootstrap_port if prefills_for_sglang else 0,
+        )
+
+    @property
+    def _has_event_source(self) -> bool:
+        return bool(self.config.events_address) or self.config.polls_events
+
+    def _find_problem(self, now: float) -> str:
+        config, adapter = self.config, ADAPTERS[self.config.engine]
+        if known := self.access_problem or self.description.problem or self._reading.problem:
+            return known
+        engine_ranks = self.description.dp_size or len(self._reading.ranks)
+        if config.dp_size and engine_ranks not in (0, config.dp_size) and not config.polls_events:
+            return f"--dp-size is {config.dp_size}, but the engine has {engine_ranks} ranks"
+        if config.engine == "trtllm" and len(self.ranks) > 1:
+            return "TensorRT-LLM cannot pin a request to a rank, so predicted hits may miss"
+        if clash := config.port_clash(len(self.ranks)):
+            return clash
+        for rank in self.ranks if self._has_event_source else ():
+            if found := event_problem(rank, config, adapter.events_hint, self._healthy_since, now):
+                return found
+        # An idle TensorRT-LLM has no figures, so only an engine that has run is suspected.
+        has_run = any(rank.sequencer.next_seq > 1 for rank in self.ranks)
+        unread = all(rank.load == Load() for rank in self.ranks)
+        if has_run and unread and now - self._healthy_since > NO_LOAD_SECONDS:
+            return f"the engine reports no load: {adapter.load_hint}"
+        return ""
+
+    def _report(self, problem: str) -> None:
+        if problem != self.problem:
+            self.problem = problem
+            level = logging.WARNING if problem else logging.INFO
+            log.log(level, "%s: %s", self.config.worker_id, problem or "the problem has cleared")

@@ -1,0 +1,56 @@
+"""An engine's cache events, in one form for every dialect."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from kvroute_common.wire import Tier
+
+# An engine's own name for a block. It is only ever compared.
+EngineHash = int | bytes | str
+# What happened and what was skipped, by name. The sidecar's /metrics shows them.
+Counts = Counter[str]
+
+WHOLE_PROMPT = 2**62
+# Stands first in a block that also depends on an image or an embedding. No vocabulary has this
+# id, so neither that block nor any below it can match a prompt.
+OPAQUE_TOKEN = 2**32 - 1
+
+
+class Stored(NamedTuple):
+    """One more copy of each of a chain of blocks. No `tokens` means blocks announced before."""
+
+    hashes: list[EngineHash]
+    parent: EngineHash | None = None
+    tokens: bytes = b""
+    block_size: int = 0
+    # The root of the chain, used when there is no parent.
+    seed: int = 0
+    tier: Tier = Tier.DEVICE
+    # Hybrid models report each group of layers apart. `reach` is how many tokens back the group
+    # attends, or 0 if it keeps too few blocks to follow.
+    group: int | None = None
+    reach: int = WHOLE_PROMPT
+
+
+class Removed(NamedTuple):
+    """One copy fewer of each block. No tier means every copy, wherever it is."""
+
+    hashes: list[EngineHash]
+    tier: Tier | None = Tier.DEVICE
+    group: int | None = None
+
+
+class Cleared(NamedTuple):
+    pass
+
+
+Event = Stored | Removed | Cleared
+
+
+class Batch(NamedTuple):
+    events: list[Event]
+    rank: int | None = None
+
+
+class MalformedError(ValueError):
+    """Bytes from the engine that are not what its dialect sends."""

@@ -1,0 +1,182 @@
+"""Asks the engine over HTTP for its health, its models, its load and TensorRT-LLM's events."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from math import inf
+
+import aiohttp
+
+from kvroute_common.wire import Load
+from kvroute_sidecar.config import SidecarConfig
+from kvroute_sidecar.core import SidecarCore
+from kvroute_sidecar.engines import ADAPTERS, trtllm
+from kvroute_sidecar.engines.base import MODELS_PATH, Reading
+from kvroute_sidecar.events import MalformedError
+
+# Rendering /metrics costs a real engine some milliseconds, and routers count their own requests.
+BUSY_SECONDS = 0.25
+IDLE_SECONDS = 1.0
+DESCRIBE_SECONDS = 3.0
+# TensorRT-LLM holds a request for up to two seconds, and SGLang's /health for one.
+TIMEOUT_SECONDS = 4.0
+EVENTS_TIMEOUT_SECONDS = 30.0
+EVENTS_PAUSE_SECONDS = 0.02
+# A busy engine can be slow to answer once. One that refuses, or says it is ill, is believed.
+MAX_HEALTH_TIMEOUTS = 2
+MAX_BODY_BYTES = 64 * 2**20
+
+UNREACHABLE = (aiohttp.ClientError, OSError, MalformedError)
+
+
+class EngineClient:
+    """Its requests raise one of UNREACHABLE."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._url = url.rstrip("/")
+        self._unserved: set[str] = set()
+        self.refused_key = False
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {api_key.strip()}"} if api_key else None,
+            # vLLM closes a connection that has been idle for five seconds.
+            connector=aiohttp.TCPConnector(keepalive_timeout=4),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept-Encoding"],
+        )
+
+    async def request(
+        self, method: str, path: str, timeout_seconds: float = TIMEOUT_SECONDS
+    ) -> tuple[int, bytes]:
+        timeout = aiohttp.ClientTimeout(total=timeout_seconds)
+        # Redirects stay on: SGLang and older vLLM send /metrics to /metrics/.
+        async with self._session.request(method, self._url + path, timeout=timeout) as response:
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise MalformedError(f"{path} is over {MAX_BODY_BYTES} bytes")
+            return response.status, bytes(body)
+
+    async def is_healthy(self, paths: Iterable[str]) -> bool:
+        for path in paths:
+            if path not in self._unserved:
+                status, _ = await self.request("GET", path)
+                if status != 404:
+                    return status == 200
+                self._unserved.add(path)
+        return False
+
+    async def pages(self, paths: Iterable[str]) -> dict[str, bytes]:
+        """A path that gave 404 is not asked for again until `forget`."""
+        pages = {}
+        for path in paths:
+            if path not in self._unserved:
+                status, body = await self.request("GET", path)
+                if status == 200:
+                    pages[path] = body
+                elif status == 404:
+                    self._unserved.add(path)
+                if path == MODELS_PATH:
+                    self.refused_key = status in (401, 403)
+        return pages
+
+    def forget(self) -> None:
+        self._unserved.clear()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+class Poller:
+    """Each `watch_` method runs until it is cancelled."""
+
+    def __init__(self, config: SidecarConfig, core: SidecarCore, wake: Callable[[], None]) -> None:
+        self.client = EngineClient(config.engine_url, config.engine_api_key)
+        self._adapter = ADAPTERS[config.engine]()
+        self._core, self._wake = core, wake
+        self._described_at = -inf
+        self._activity = asyncio.Event()
+
+    def on_activity(self) -> None:
+        """Ends an idle wait, so that the load is read soon after an engine starts to work."""
+        self._activity.set()
+
+    async def watch_health(self) -> None:
+        timeouts, was_healthy = 0, False
+        while True:
+            try:
+                healthy, timeouts = await self.client.is_healthy(self._adapter.health_paths), 0
+            except TimeoutError:
+                timeouts += 1
+                healthy = was_healthy and timeouts < MAX_HEALTH_TIMEOUTS
+            except UNREACHABLE:
+                healthy = False
+            if not healthy:
+                self._described_at = -inf
+                self.client.forget()
+            elif not timeouts and time.monotonic() - self._described_at >= DESCRIBE_SECONDS:
+                await self._describe()
+            if healthy and not was_healthy and self._core.config.engine != "trtllm":
+                # The first heartbeat that says ready then has the ranks and the block size.
+                await self._read()
+            self._core.on_health(healthy, time.monotonic())
+            self._wake()
+            was_healthy = healthy
+            await asyncio.sleep(IDLE_SECONDS if healthy else BUSY_SECONDS)
+
+    async def watch_load(self) -> None:
+        while True:
+            self._activity.clear()
+            await self._read()
+            self._wake()
+            if self._core.drain or any(_is_busy(rank.load) for rank in self._core.ranks):
+                self._activity.set()
+            timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._activity.set)
+            await asyncio.sleep(BUSY_SECONDS)
+            await self._activity.wait()
+            timer.cancel()
+
+    async def watch_events(self) -> None:
+        while True:
+            try:
+                status, body = await self.client.request(
+                    "POST", trtllm.EVENTS_PATH, EVENTS_TIMEOUT_SECONDS
+                )
+            except UNREACHABLE:
+                status, body = 0, b""
+            if status == 200:
+                self._core.on_polled_events(body, time.monotonic())
+            else:
+                # The engine may have drained events into a reply that never came.
+                self._core.on_interruption(None, time.monotonic())
+            self._wake()
+            await asyncio.sleep(EVENTS_PAUSE_SECONDS if status == 200 else BUSY_SECONDS)
+
+    async def _describe(self) -> None:
+        try:
+            pages = await self.client.pages(self._adapter.description_paths)
+            self._core.on_description(self._adapter.describe(pages))
+        except MalformedError as error:
+            problem = f"the engine's {MODELS_PATH} or server info cannot be read: {error}"
+            if self.client.refused_key:
+                problem = "the engine wants an API key: give the sidecar --engine-api-key"
+            self._core.access_problem = problem
+        except UNREACHABLE:
+            return
+        else:
+            self._core.access_problem = ""
+            self._described_at = time.monotonic()
+
+    async def _read(self) -> None:
+        try:
+            reading = self._adapter.read(await self.client.pages(self._adapter.reading_paths))
+        except TimeoutError:
+            return
+        except UNREACHABLE as error:
+            self._core.counts["malformed_engine_messages"] += isinstance(error, MalformedError)
+            reading = Reading()
+        self._core.on_reading(reading, time.monotonic())
+
+
+def _is_busy(load: Load) -> bool:
+    return bool(load.running_requests or load.waiting_requests)

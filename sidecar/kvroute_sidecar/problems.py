@@ -1,0 +1,51 @@
+"""Puts what is doubtful about a rank's events into words for the person on call."""
+
+from kvroute_sidecar.config import SidecarConfig, rank_address
+from kvroute_sidecar.rank import Rank
+
+REPLAY_SILENCE_SECONDS = 10.0
+# One or two can be batches that were lost, or sent before the subscription was up.
+MAX_REPLAYS_WITHOUT_LIVE = 3
+
+
+def event_problem(
+    rank: Rank, config: SidecarConfig, hint: str, healthy_since: float, now: float
+) -> str:
+    cache, sequencer, number = rank.cache, rank.sequencer, rank.batcher.rank
+    source = rank_address(config.events_address, number) if config.events_address else "the engine"
+    if cache.wrong_rank is not None:
+        return (
+            f"the events from {source} are rank {cache.wrong_rank}'s and not rank "
+            f"{cache.engine_rank}'s: give the sidecar the first rank's port"
+        )
+    if cache.undecodable:
+        return (
+            f"the events from {source} cannot be decoded: check the port and the engine's version"
+        )
+    if follows_no_group(rank):
+        return "the model has no full-attention layers, so its events do not say what is reusable"
+    if rank.is_silent(now):
+        sockets = "; if the engine connects instead of binding, use --events-bind"
+        return (
+            f"the engine computes new prompts, but no KV events come from {source}: "
+            f"{hint}{sockets if config.events else ''}"
+        )
+    if sequencer.replays_since_live >= MAX_REPLAYS_WITHOUT_LIVE:
+        return (
+            f"events come only by replay, a second late, and none from {source}: check that "
+            "address, and that one side binds while the other connects"
+        )
+    unanswered_seconds = now - max(sequencer.answered_at, healthy_since)
+    waits_for_replay = sequencer.fallback is not None or not sequencer.next_seq
+    if config.replay and waits_for_replay and unanswered_seconds > REPLAY_SILENCE_SECONDS:
+        return (
+            f"the replay socket {rank_address(config.replay, number)} does not answer, so lost "
+            f"events cannot be recovered: {hint}, with a replay_endpoint"
+        )
+    return ""
+
+
+def follows_no_group(rank: Rank) -> bool:
+    return (
+        rank.cache.saw_other_groups and not rank.cache.layout.reach and rank.sequencer.next_seq > 0
+    )
