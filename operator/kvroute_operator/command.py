@@ -12,7 +12,7 @@ DEFAULT_IMAGE = f"kvroute:{version('kvroute')}"
 DEFAULT_NATS_IMAGE = "nats:2.12.8-alpine"
 
 
-class ObjectName(click.ParamType):
+class ObjectName(click.ParamType[str]):
     name = "name"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:

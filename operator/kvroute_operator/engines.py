@@ -209,6 +209,7 @@ def _mocker(spec: Spec, role: Role, at: Addresses) -> Launch:
             "--events": publishes and at.events,
             "--events-connect": publishes,
             "--replay": publishes and at.replay,
+            "--bootstrap-port": role == "prefill" and BOOTSTRAP_PORT,
             "--log-format": "json",
         }
     )

@@ -26,24 +26,24 @@ Seconds = Annotated[int, Meta(ge=0, le=86_400)]
 Share = Annotated[float, Meta(ge=0.01, le=1)]
 
 
-class NameRef(Fields):
+class NameRef(Fields, frozen=True):
     name: Annotated[ObjectName, about("A Secret in the model's namespace.")]
 
 
-class TokenRef(NameRef):
+class TokenRef(NameRef, frozen=True):
     key: Annotated[SecretKey, about("The key in the Secret.")] = "token"
 
 
-class ApiKeyRef(NameRef):
+class ApiKeyRef(NameRef, frozen=True):
     key: Annotated[SecretKey, about("The key in the Secret.")] = "api-key"
 
 
-class Adapter(Fields):
+class Adapter(Fields, frozen=True):
     name: Annotated[ModelName, about("What clients send as `model`.")]
     path: Annotated[Source, about("A Hugging Face id, or a folder under /models.")]
 
 
-class ModelVolume(Fields):
+class ModelVolume(Fields, frozen=True):
     claim_name: Annotated[
         ObjectName, about("A PersistentVolumeClaim that every worker and router can mount.")
     ]
@@ -55,18 +55,18 @@ class ModelVolume(Fields):
     ] = ""
 
 
-class EnvVar(Fields):
+class EnvVar(Fields, frozen=True):
     name: Annotated[str, Meta(min_length=1), about("The variable's name.")]
     value: Annotated[str | None, about("Its value.")] = None
     value_from: Annotated[Object | None, about("Its source, as in a Pod.")] = None
 
 
-class Resources(Fields):
+class Resources(Fields, frozen=True):
     requests: Annotated[dict[str, str | float] | None, about("As in a Pod.")] = None
     limits: Annotated[dict[str, str | float] | None, about("As in a Pod.")] = None
 
 
-class Autoscaling(Fields):
+class Autoscaling(Fields, frozen=True):
     max_replicas: Annotated[int, Meta(ge=1, le=10_000), about("The most workers.")]
     min_replicas: Annotated[
         Count, about("The fewest workers. With 0, an idle model sleeps until a request comes.")
@@ -112,7 +112,7 @@ WHOLE_RANKS = rules(
 )
 
 
-class EnginePod(Fields):
+class EnginePod(Fields, frozen=True):
     """What a prefill pool may set differently from the main pool."""
 
     image: Annotated[
@@ -150,7 +150,7 @@ class EnginePod(Fields):
     ] = None
 
 
-class Worker(EnginePod):
+class Worker(EnginePod, frozen=True):
     gpu_resource: Annotated[
         str, Meta(min_length=1), about("The resource name under which `gpus` are requested.")
     ] = "nvidia.com/gpu"
@@ -165,7 +165,7 @@ class Worker(EnginePod):
     ] = 1800
 
 
-class Prefill(EnginePod):
+class Prefill(EnginePod, frozen=True):
     replicas: Annotated[
         int, Meta(ge=1, le=10_000), about("Prefill workers. None run while the main pool has none.")
     ] = 1
@@ -174,7 +174,7 @@ class Prefill(EnginePod):
     ] = None
 
 
-class Service(Fields):
+class Service(Fields, frozen=True):
     type: Annotated[
         Literal["ClusterIP", "NodePort", "LoadBalancer"], about("The Service's type.")
     ] = "ClusterIP"
@@ -182,7 +182,7 @@ class Service(Fields):
     annotations: Annotated[dict[str, str] | None, about("The Service's annotations.")] = None
 
 
-class Router(Fields):
+class Router(Fields, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=100), about("Router pods.")] = 2
     policy: Annotated[Policy, about("How a worker is chosen.")] = "kv"
     args: Annotated[tuple[str, ...] | None, about("More flags for `kvroute router`.")] = None
@@ -204,7 +204,7 @@ class Router(Fields):
     pod_template: Annotated[Object | None, about(f"{POD_TEMPLATE} It has `router`.")] = None
 
 
-class Rollout(Fields):
+class Rollout(Fields, frozen=True):
     max_surge: Annotated[
         Count,
         about(
@@ -221,7 +221,7 @@ class Rollout(Fields):
     ] = None
 
 
-class Nats(Fields):
+class Nats(Fields, frozen=True):
     url: Annotated[
         str,
         Meta(pattern=r"^((nats|tls)://[^@$,\s]+,?)+$", max_length=2048),
@@ -239,7 +239,7 @@ class Nats(Fields):
     ] = None
 
 
-class Spec(Fields):
+class Spec(Fields, frozen=True):
     model: Annotated[Source, about("A Hugging Face id, or a folder in the worker.")]
     engine: Annotated[EngineName, about("The engine. `mocker` is simulated and needs no GPU.")] = (
         "vllm"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from kvroute_operator.schema.fields import Fields, about
 
 
-class Condition(Fields):
+class Condition(Fields, frozen=True):
     type: Annotated[str, about("`Ready`, `RolledOut` or `CacheRouting`.")]
     status: Annotated[Literal["True", "False", "Unknown"], about("Whether it holds.")]
     reason: Annotated[str, about("The cause, as one word.")]
@@ -14,18 +14,18 @@ class Condition(Fields):
     observed_generation: Annotated[int, about("The generation that it describes.")] = 0
 
 
-class Scaled(Fields):
+class Scaled(Fields, frozen=True):
     desired_replicas: Annotated[int, about("The autoscaler's last choice.")]
     reason: Annotated[str, about("Why it chose that.")]
 
 
-class Pods(Fields):
+class Pods(Fields, frozen=True):
     replicas: Annotated[int, about("Pods that exist.")]
     ready_replicas: Annotated[int, about("Pods that are ready.")]
     autoscaling: Annotated[Scaled | None, about("Set when the pool is autoscaled.")] = None
 
 
-class Status(Fields):
+class Status(Fields, frozen=True):
     observed_generation: Annotated[int | None, about("The generation last acted on.")] = None
     replicas: Annotated[int | None, about("Workers in the main pool.")] = None
     ready_replicas: Annotated[int | None, about("Those that are ready.")] = None

@@ -26,7 +26,7 @@ def _drain_seconds(spec: Spec) -> int:
 def _flags(model: Model) -> engines.Flags:
     spec = model.spec
     adapters = [("--adapter", adapter.name) for adapter in spec.adapters or ()]
-    common = {
+    common: Object = {
         "--pool": model.pool_name,
         "--model": engines.served_name(spec),
         "--engine": engines.dialect(spec),

@@ -79,7 +79,7 @@ def _engine(model: Model, role: Role) -> pods.Container:
 def _transfer_ports(spec: Spec, role: Role) -> dict[str, int]:
     if spec.engine == "vllm" and role != "both":
         return {"nixl": engines.NIXL_PORT}
-    if engines.dialect(spec) == "sglang" and role == "prefill":
+    if spec.engine in ("sglang", "mocker") and role == "prefill":
         return {"bootstrap": engines.BOOTSTRAP_PORT}
     return {}
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 import urllib3
@@ -28,10 +29,10 @@ def load_configuration() -> client.Configuration:
     """The pod's service account, or else the kubeconfig: the order in which kopf looks."""
     configuration = client.Configuration()
     try:
-        config.load_incluster_config(configuration)
+        config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
     except config.ConfigException:
         try:
-            config.load_kube_config(client_configuration=configuration)
+            config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
         except Exception as error:  # A damaged file raises whatever its parser does.
             raise UserError(f"not in a cluster, and no usable kubeconfig: {error}") from error
     configuration.retries = 0
@@ -69,7 +70,7 @@ class Api:
         )
         try:
             response = self._client.call_api(*request, _request_timeout=self._timeout_seconds)
-            data = response.read()
+            data = response.read()  # type: ignore[no-untyped-call]
         except (urllib3.exceptions.HTTPError, client.ApiException) as error:
             # The pool's other connections are likely as dead as this one.
             self._client.rest_client.pool_manager.clear()
@@ -115,11 +116,11 @@ class Api:
             "PATCH", path, manifest, media_type, fieldManager=FIELD_MANAGER, force="true"
         )
 
-    async def list(
-        self, kind: Kind, namespace: str | None, keep: Callable[[Object], Object], **query: object
+    async def list_all(
+        self, kind: Kind, namespace: str | None, keep: Callable[[Object], Object], **query: Any
     ) -> tuple[list[Object], int]:
         """What `keep` makes of every item, and the list's resource version."""
-        items = []
+        items: list[Object] = []
         while True:
             page = await self.request("GET", kind.path(namespace), limit=PAGE_SIZE, **query)
             items += map(keep, page["items"] or ())

@@ -86,7 +86,7 @@ class Poller:
         metadata = pod["metadata"]
         selector = f"involvedObject.uid={metadata['uid']},reason=FailedMount"
         try:
-            events, _ = await self._api.list(
+            events, _ = await self._api.list_all(
                 EVENT, metadata["namespace"], dict, fieldSelector=selector
             )
         except ApiError as error:

@@ -56,7 +56,7 @@ class Watches:
         for kind in WATCHED:
             query = {} if kind == MODEL else {"labelSelector": MODEL_LABEL}
             keep = partial(trimmed, kind)
-            items, version = await self._api.list(kind, self._namespace, keep, **query)
+            items, version = await self._api.list_all(kind, self._namespace, keep, **query)
             for key in self._store.replace(kind, items, version):
                 self._changed(key)
             newest = max(map(version_of, items), default=0)
@@ -111,7 +111,7 @@ class Watches:
 def _run_kopf(namespace: str | None, deliver: Callable[[Kind, Object, bool], None]) -> None:
     """Only event handlers: kopf's others write annotations or add a finalizer."""
 
-    async def on_event(event: Any, param: Any, **_: Any) -> None:
+    async def on_event(*, event: Any, param: Any = None, **_: Any) -> None:
         deliver(param, event["object"], event["type"] == "DELETED")
 
     # It reports every handled event at INFO, and warns that signals are left to us.

@@ -7,7 +7,7 @@ queue's length, which keeps growing while they load: it follows how fast the que
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,16 +16,19 @@ from kvroute_common.wire import Role
 from kvroute_operator.scaling.load import Load, measure
 from kvroute_operator.spec import Autoscaling
 
-# The routers' rates describe about this long.
-RATE_WINDOW_SECONDS = 30
+# As the routers have them. The TTFT figure needs its whole window to forget a smaller pool.
+RATE_HALF_LIFE_SECONDS = 15
+TTFT_WINDOW_SECONDS = 30
 # The gap between these keeps a load near a whole number of workers from flapping.
 UP_TOLERANCE = 1.05
 DOWN_TOLERANCE = 0.9
 # One estimate asks for at most this many times the work being done.
 MAX_GROWTH = 8
-# A queue that will not clear within this long, or a missed TTFT target, adds one STEP.
-CLEAR_SECONDS = 120
+# A standing queue or a missed TTFT target adds one step. While pods load, the estimate rests on
+# few workers and is rough, so it must be a step higher before more are added.
 STEP = 1.25
+# A queue is clearing if it shrinks by this share of the requests being dispatched.
+CLEARING_SHARE = 0.02
 CAPACITY_MEMORY_SECONDS = 3600
 
 
@@ -34,15 +37,26 @@ class Point(NamedTuple):
     value: float
 
 
+class Trend(NamedTuple):
+    """Averages that fade as the routers' rates do, so that they can be compared with them."""
+
+    last: Load
+    ready: float
+    # In requests a second.
+    held_growth: float
+    queued_growth: float
+
+
 @dataclass(frozen=True)
 class History:
     """What one decision hands to the next. An empty one only delays scaling down."""
 
-    loads: tuple[Load, ...] = ()
+    serving_since: float | None = None
+    trend: Trend | None = None
     demands: tuple[Point, ...] = ()
     # The highest recent need, then the highest since that one, and so on.
     peaks: tuple[Point, ...] = ()
-    serving_since: float | None = None
+    behind_since: Load | None = None
     # Running requests per worker when the pool last fell behind for a reason that no target
     # shows, such as the engine's batch limit. Without it the pool would shrink into that again.
     capacity: Point | None = None
@@ -65,35 +79,48 @@ class Decision(NamedTuple):
     history: History
 
 
-def _offered_work(loads: Sequence[Load]) -> float:
-    """The work being done, scaled by requests arriving over requests being started."""
-    first, last = loads[0], loads[-1]
-    if not any(load.full for load in loads):
-        return last.work
-    work = [max(load.work, load.ready) if load.full else load.work for load in loads]
-    arriving = last.arrivals_per_second
-    started = arriving - (last.waiting - first.waiting) / RATE_WINDOW_SECONDS
-    growth = MAX_GROWTH if started <= 0 else min(MAX_GROWTH, arriving / started)
+def _trend(trend: Trend | None, load: Load) -> Trend:
+    if trend is None:
+        return Trend(load, load.ready, 0.0, 0.0)
+    kept = math.exp2((trend.last.time - load.time) / RATE_HALF_LIFE_SECONDS)
+    per_second = math.log(2) / RATE_HALF_LIFE_SECONDS
+    return Trend(
+        load,
+        kept * trend.ready + (1 - kept) * load.ready,
+        kept * trend.held_growth + (load.held - trend.last.held) * per_second,
+        kept * trend.queued_growth + (load.queued - trend.last.queued) * per_second,
+    )
+
+
+def _demand(trend: Trend) -> float:
+    """The work being done. In a full pool it is scaled by requests arriving over those starting."""
+    load = trend.last
+    if not load.full:
+        return load.work
+    work = max(load.work, load.ready)
+    arriving = max(0.0, load.dispatched_per_second + trend.held_growth)
+    starting = load.dispatched_per_second - trend.queued_growth
+    growth = MAX_GROWTH if starting <= 0 else min(MAX_GROWTH, arriving / starting)
     # Clients that wait for their answers send no more than it takes to run them all at once.
-    all_at_once = work[-1] * (1 + last.waiting / max(1, last.running))
-    return min(fmean(work) * growth, all_at_once)
+    all_at_once = 1 + load.waiting / max(1, load.running)
+    return work * min(growth * trend.ready / load.ready, all_at_once)
 
 
-def _stuck(loads: Sequence[Load], replicas: int, policy: Autoscaling) -> str:
-    """Why a pool with nothing loading, and time to catch up, still needs another step."""
-    last = loads[-1]
-    # The TTFT figure needs its whole window to forget the smaller pool.
-    seconds = max(1, policy.scale_up_seconds) if last.full else RATE_WINDOW_SECONDS
-    start = max((load.time for load in loads if load.time <= last.time - seconds), default=None)
-    recent = [load for load in loads if start is not None and load.time >= start]
-    if not recent or any(load.ready != replicas for load in recent):
-        return ""
-    if all(load.full for load in recent):
-        clearing = (recent[0].waiting - last.waiting) / (last.time - recent[0].time)
-        return "" if clearing * CLEAR_SECONDS > last.waiting else "the queue is not clearing"
-    if all(load.slow for load in recent) and not any(load.full for load in recent):
-        return "p90 TTFT is above its target"
-    return ""
+def _stuck(
+    policy: Autoscaling, since: Load | None, load: Load, replicas: int
+) -> tuple[str, Load | None]:
+    """Why a pool with nothing loading still needs a step, and the load to judge from next."""
+    if load.ready != replicas or not (load.full or load.slow):
+        return "", None
+    if since is None or (since.ready, since.full) != (load.ready, load.full):
+        return "", load
+    seconds = load.time - since.time
+    if seconds < (max(1, 2 * policy.scale_up_seconds) if load.full else TTFT_WINDOW_SECONDS):
+        return "", since
+    if not load.full:
+        return "p90 TTFT is above its target", load
+    clears = (since.waiting - load.waiting) / seconds > CLEARING_SHARE * load.dispatched_per_second
+    return "" if clears else "the queue is not clearing", load
 
 
 def _capacity(known: Point | None, load: Load) -> Point | None:
@@ -112,18 +139,13 @@ def _with_peak(peaks: Sequence[Point], new: Point, policy: Autoscaling) -> tuple
 
 def _follow_load(policy: Autoscaling, history: History, seen: Observation, load: Load) -> Decision:
     now, replicas = seen.now, seen.replicas
-    window = max(RATE_WINDOW_SECONDS, policy.scale_up_seconds)
-    # One load from before the window stays, so that they span it however seldom they come.
-    expired = sum(each.time <= now - window for each in history.loads)
-    loads = (*history.loads[max(0, expired - 1) :], load)
-    demands = (
-        *(each for each in history.demands if each.time > now - policy.scale_up_seconds),
-        Point(now, _offered_work(loads)),
-    )
+    trend = _trend(history.trend, load)
+    recent = (each for each in history.demands if each.time > now - policy.scale_up_seconds)
+    demands = (*recent, Point(now, _demand(trend)))
     demand = fmean(each.value for each in demands)
-    cause = "the queue" if load.full else load.cause
-    reason = f"{cause} calls for {demand:.1f} workers"
-    if demand <= replicas * UP_TOLERANCE and (stuck := _stuck(loads, replicas, policy)):
+    reason = f"{'the queue' if load.full else load.cause} calls for {demand:.1f} workers"
+    stuck, behind_since = _stuck(policy, history.behind_since, load, replicas)
+    if stuck and demand < replicas * STEP:
         demand, reason = replicas * STEP, stuck
 
     capacity = _capacity(history.capacity, load)
@@ -131,10 +153,12 @@ def _follow_load(policy: Autoscaling, history: History, seen: Observation, load:
     if load.full or load.slow or load.partial or not seen.complete or not history.peaks:
         need = max(need, replicas)
     peaks = _with_peak(history.peaks, Point(now, need), policy)
-    history = replace(history, loads=loads, demands=demands, peaks=peaks, capacity=capacity)
+    since = now if history.serving_since is None else history.serving_since
+    history = History(since, trend, demands, peaks, behind_since, capacity)
 
+    tolerance = STEP if load.ready < replicas else UP_TOLERANCE
     # A first reading is not yet an average.
-    if demand > replicas * UP_TOLERANCE and now - loads[0].time >= policy.scale_up_seconds:
+    if demand > replicas * tolerance and now - since >= policy.scale_up_seconds:
         return Decision(math.ceil(demand / UP_TOLERANCE), reason, history)
     if (enough := max(1, math.ceil(peaks[0].value))) < replicas:
         return Decision(enough, f"load has been lower for {policy.scale_down_seconds} s", history)
@@ -154,7 +178,7 @@ def _unbounded(policy: Autoscaling, history: History, seen: Observation) -> Deci
     may_sleep = policy.min_replicas == 0 and seen.complete and not requests
     if may_sleep and idle_seconds >= policy.idle_seconds:
         return Decision(0, f"no request for {policy.idle_seconds} s", History())
-    return _follow_load(policy, replace(history, serving_since=since), seen, load)
+    return _follow_load(policy, history, seen, load)
 
 
 def decide(policy: Autoscaling, history: History, seen: Observation) -> Decision:

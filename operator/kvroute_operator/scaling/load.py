@@ -12,8 +12,10 @@ class Load(NamedTuple):
     time: float
     ready: int
     running: int
-    waiting: int
-    arrivals_per_second: float
+    # At the routers, and at the engines.
+    held: int
+    queued: int
+    dispatched_per_second: float
     # The work being done, in workers at their targets, and the figure that is nearest its target.
     work: float
     cause: str
@@ -23,6 +25,10 @@ class Load(NamedTuple):
     slow: bool
     # A worker with requests has not said how much KV memory they hold.
     partial: bool
+
+    @property
+    def waiting(self) -> int:
+        return self.held + self.queued
 
 
 def pool_workers(routers: Sequence[PoolStatus], role: Role) -> list[WorkerStatus]:
@@ -36,13 +42,13 @@ def pool_workers(routers: Sequence[PoolStatus], role: Role) -> list[WorkerStatus
 def measure(policy: Autoscaling, routers: Sequence[PoolStatus], role: Role, now: float) -> Load:
     workers = pool_workers(routers, role)
     prefills, decodes = role != "decode", role != "prefill"
-    waiting = sum(each.waiting_requests or 0 for each in workers)
-    running = max(0, sum(each.active_requests for each in workers) - waiting)
-    queued_tokens = 0
+    queued = sum(each.waiting_requests or 0 for each in workers)
+    running = max(0, sum(each.active_requests for each in workers) - queued)
+    held = queued_tokens = 0
     busy = sum(each.prefill_busy for each in workers) / policy.target_prefill_busy
     work = {}
     if prefills:
-        waiting += sum(router.queued_requests for router in routers)
+        held = sum(router.queued_requests for router in routers)
         queued_tokens = sum(router.queued_tokens for router in routers)
         queued_tokens += sum(each.queued_prefill_tokens for each in workers)
         work["prefill time"] = busy
@@ -57,11 +63,12 @@ def measure(policy: Autoscaling, routers: Sequence[PoolStatus], role: Role, now:
         time=now,
         ready=len(workers),
         running=running,
-        waiting=waiting,
-        arrivals_per_second=sum(router.requests_per_second for router in routers),
+        held=held,
+        queued=queued,
+        dispatched_per_second=sum(router.requests_per_second for router in routers),
         work=work[cause],
         cause=cause,
-        full=waiting > policy.target_queued_requests * len(workers)
+        full=held + queued > policy.target_queued_requests * len(workers)
         or queued_tokens > policy.target_queued_tokens * len(workers),
         slow=prefills and late and busy > len(workers) / 2,
         partial=decodes and any(each.kv_usage is None and each.active_requests for each in workers),

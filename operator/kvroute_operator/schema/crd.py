@@ -24,7 +24,7 @@ COLUMNS = [
 ]
 
 
-class RoutedModel(Fields):
+class RoutedModel(Fields, frozen=True):
     spec: Annotated[Spec, about("What to serve, and how."), SPEC_RULES]
     status: Annotated[Status | None, about("What the operator last saw.")] = None
 
