@@ -59,8 +59,10 @@ class Driver(Listener):
     def least_loaded_rank(self) -> int:
         ranks = self.engine.ranks
         self._next_rank = (self._next_rank + 1) % len(ranks)
-        in_turn = [*range(self._next_rank, len(ranks)), *range(self._next_rank)]
-        return min(in_turn, key=lambda rank: len(ranks[rank].waiting) + len(ranks[rank].running))
+        in_turn: list[int] = [*range(self._next_rank, len(ranks)), *range(self._next_rank)]
+        busy = [len(scheduler.waiting) + len(scheduler.running) for scheduler in ranks]
+        fewest = min(busy)
+        return next(rank for rank in in_turn if busy[rank] == fewest)
 
     def submit(self, generation: Generation, stream: bool) -> None:
         if len(self.generations) >= MAX_REQUESTS:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from zlib import crc32
 
 from kvroute_common.hashing import TOKEN_BYTES, chain, pack_tokens, root_seed, unpack_hashes
@@ -70,6 +71,11 @@ class Generation:
             return self.remote_cached_tokens
         return sum(request.cached_tokens for request in self.prompts)
 
+    def newly_cached_tokens(self, cached_tokens: int) -> int:
+        """The prompt's tokens in whole blocks, less those that were there before."""
+        blocks = sum(request.prompt_tokens // self.block_size for request in self.prompts)
+        return max(0, blocks * self.block_size - cached_tokens)
+
     @property
     def output_tokens(self) -> int:
         return sum(choice.request.output_tokens for choice in self.choices)
@@ -106,7 +112,7 @@ class Generation:
                 sent[choice.index] = generated
             if ready:
                 left -= len(ready)
-                yield ready
+                yield sorted(ready, key=itemgetter(1))
             else:
                 await self._change()
 

@@ -153,8 +153,8 @@ class Mocker:
             return json_response(self.stats())
 
         @web.middleware
-        async def guard(http: web.Request, handler: Handler) -> web.StreamResponse:
-            return await self._guard(http, handler)
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            return await self._guard(request, handler)
 
         application = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
         application.add_routes(

@@ -35,6 +35,7 @@ class Messages:
 
     def _head(self, call: Call, generation: Generation, output_tokens: int) -> Json:
         cached_tokens = self._runner.dialect.cached_tokens(generation)
+        created_tokens = generation.newly_cached_tokens(cached_tokens)
         return {
             "id": f"msg_{call.id}",
             "type": "message",
@@ -44,8 +45,9 @@ class Messages:
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {
-                # This API leaves the cached tokens out of the input.
-                "input_tokens": generation.prompt_tokens - cached_tokens,
+                # This API leaves what it read from the cache, or wrote to it, out of the input.
+                "input_tokens": generation.prompt_tokens - cached_tokens - created_tokens,
+                "cache_creation_input_tokens": created_tokens,
                 "cache_read_input_tokens": cached_tokens,
                 "output_tokens": output_tokens,
             },

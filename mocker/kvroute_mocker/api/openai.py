@@ -93,12 +93,12 @@ class _Reply:
         chunks = self.opening_chunks()
         if running_usage:
             for chunk in chunks:
-                chunk["usage"] = self._counts(0)
+                chunk["usage"] = self._counts(0) | self.nulls.running_usage
         async for tokens in self.generation.new_tokens():
             for choice, position in tokens:
                 chunks.append(self._chunk(choice, position))
                 if running_usage:
-                    chunks[-1]["usage"] = self._counts(position + 1)
+                    chunks[-1]["usage"] = self._counts(position + 1) | self.nulls.running_usage
             left -= len(tokens)
             if not left:
                 if options.include_usage:
@@ -135,7 +135,7 @@ class _Reply:
         }
 
     def _usage(self) -> Json:
-        details = {"cached_tokens": self.dialect.cached_tokens(self.generation)}
+        details = self.dialect.prompt_details(self.call, self.generation)
         return {**self._counts(self.generation.output_tokens), "prompt_tokens_details": details}
 
 

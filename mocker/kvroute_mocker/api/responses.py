@@ -71,15 +71,17 @@ class Responses:
 
     def _finish(self, call: Call, generation: Generation) -> Json:
         choice = generation.choices[0]
+        cached_tokens = self._runner.dialect.cached_tokens(generation)
         cut_short = choice.answer.finish_reason == "length"
-        response = self._head(call) | {
+        response: Json = self._head(call) | {
             "status": "incomplete" if cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": [_output_item(call, choice.text, "completed")],
             "usage": {
                 "input_tokens": generation.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": self._runner.dialect.cached_tokens(generation)
+                    "cached_tokens": cached_tokens,
+                    "cache_write_tokens": generation.newly_cached_tokens(cached_tokens),
                 },
                 "output_tokens": generation.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},

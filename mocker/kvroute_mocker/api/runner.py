@@ -93,8 +93,12 @@ class Runner:
         if given := self.dialect.given_token_ids(call):
             prompts = [pack_tokens(given)]
         else:
+            path, body = call.path, call.body
+            if path == EMBEDDINGS:
+                # The router only counts an embedding's tokens, while an engine runs them.
+                path, body = COMPLETIONS, {"prompt": body["input"]}
             try:
-                encoded = self._encoder.encode(call.path, call.body, self._config.engine)
+                encoded = self._encoder.encode(path, body, self._config.engine)
             except PromptError as error:
                 raise ApiError(400, str(error)) from error
             prompts = [self._fill_media(p.tokens, p.length, call.body) for p in encoded]

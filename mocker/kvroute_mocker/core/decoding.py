@@ -1,7 +1,7 @@
 """The requests that gain a token in every pass.
 
 A pass costs the same whatever the batch size: requests share a clock, and each is woken only when
-it fills a block or ends.
+it makes its first token, fills a block or ends.
 """
 
 import heapq
@@ -46,7 +46,9 @@ class DecodeBatch:
         # The newest token has no KV yet.
         computed_tokens = request.prompt_tokens + generated - 1
         until_full = self._block_size - computed_tokens % self._block_size
-        wake_pass = self._clock.passes + min(until_full, request.output_tokens - generated)
+        # A request whose KV was transferred has yet to make its first token.
+        until_output = request.output_tokens - generated if generated else 1
+        wake_pass = self._clock.passes + min(until_full, until_output)
         request.wake_ticket = next(self._tickets)
         heapq.heappush(self._wakes, (wake_pass, request.wake_ticket, request))
 

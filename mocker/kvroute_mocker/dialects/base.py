@@ -45,6 +45,7 @@ class NullFields:
     message: Json = field(default_factory=dict)
     opening_chunk: Json = field(default_factory=dict)
     chunk_choice: Json = field(default_factory=dict)
+    running_usage: Json = field(default_factory=dict)
 
 
 def nulls(names: str) -> Json:
@@ -120,6 +121,9 @@ class Dialect(ABC):
 
     def cached_tokens(self, generation: Generation) -> int:
         return generation.cached_tokens
+
+    def prompt_details(self, call: Call, generation: Generation) -> Json:
+        return {"cached_tokens": self.cached_tokens(generation)}
 
     def finish_body(self, call: Call, generation: Generation, body: Json) -> None:  # noqa: B027
         """Adds the engine's own values to a response that is not streamed."""

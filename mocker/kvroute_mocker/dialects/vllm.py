@@ -59,6 +59,7 @@ class Vllm(Dialect):
             message=nulls("refusal annotations audio function_call reasoning"),
             opening_chunk=nulls("prompt_token_ids prompt_text"),
             chunk_choice=nulls("token_ids"),
+            running_usage=nulls("completion_tokens_details"),
         ),
         COMPLETIONS: NullFields(
             whole=_WHOLE,
@@ -91,7 +92,7 @@ class Vllm(Dialect):
         async def reset(http: web.Request) -> web.Response:
             return json_response({"success": self.driver.reset_cache()})
 
-        cards = [card | {"permission": []} for card in self.model_cards("vllm")]
+        cards: list[Json] = [card | {"permission": []} for card in self.model_cards("vllm")]
         return [
             constant("/v1/models", {"object": "list", "data": cards}),
             constant("/version", {"version": VERSION}),
@@ -162,7 +163,16 @@ class Vllm(Dialect):
         # Fetched tokens count as cached, and the last of each prompt is recomputed.
         return generation.prompt_tokens - len(generation.prompts)
 
+    def prompt_details(self, call: Call, generation: Generation) -> Json:
+        details = {} if call.options.stream else nulls("created_cache_tokens multimodal_tokens")
+        details["cached_tokens"] = cached_tokens = self.cached_tokens(generation)
+        if call.path == CHAT:
+            details["created_cache_tokens"] = generation.newly_cached_tokens(cached_tokens)
+        return details
+
     def finish_body(self, call: Call, generation: Generation, body: Json) -> None:
+        if call.path in (CHAT, COMPLETIONS):
+            body["usage"]["completion_tokens_details"] = None
         request = generation.choices[0].request
         if request.handoff is Handoff.SEND:
             body["kv_transfer_params"] = {
@@ -212,8 +222,10 @@ class Vllm(Dialect):
         cache = {
             "block_size": str(self.config.block_size),
             "enable_prefix_caching": "True",
-            # vLLM counts a reserved block that no request can use.
-            "num_gpu_blocks": str(self.driver.engine.config.capacity_blocks + 1),
+            # The total over all ranks, each with a reserved block that no request can use.
+            "num_gpu_blocks": str(
+                (self.driver.engine.config.capacity_blocks + 1) * self.config.dp_size
+            ),
         }
         rows = [(cache | {"engine": labels["engine"]}, 1) for labels in self._labels]
         yield family("vllm:cache_config_info", "The cache's settings.", rows)
