@@ -19,6 +19,15 @@ watchNamespace: ""
 # The operator's and the model's own always may.
 adminNamespaces: []
 
+monitoring:
+  # These two need the Prometheus Operator's CRDs. Add Prometheus's namespace to adminNamespaces.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap with the label that Grafana's dashboard sidecar looks for.
+  grafanaDashboard: false
+  # For all three, such as {release: kube-prometheus-stack}.
+  labels: {}
+
 # One operator acts at a time; others stand by.
 replicas: 1
 logLevel: info
