@@ -4,7 +4,7 @@ set -euo pipefail
 PATH=$PATH:/usr/sbin
 
 missing=()
-for pair in nats-server:nats-server gcc:gcc openssl:openssl chromium:chromium \
+for pair in nats-server:nats-server gcc:gcc openssl:openssl chromium:chromium curl:curl \
   prometheus:prometheus promtool:prometheus; do
   command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done

@@ -10,6 +10,7 @@ from kvroute_common.wire import Tier
 from kvroute_router.metrics import Metrics, Outcome
 from kvroute_router.pool.fleet import Fleet
 from kvroute_router.prompts import Prompt
+from kvroute_router.prompts.builtin import WORDS
 from kvroute_router.routing.dispatcher import TICK_SECONDS, Dispatcher
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
@@ -134,3 +135,9 @@ class Pool:
 
     def metric(self, name, **labels):
         return self.fleet.metrics.registry.get_sample_value(f"kvroute_{name}", labels) or 0
+
+
+def chat(words, seed=0, **fields):
+    """A chat body whose question has that many of the builtin tokenizer's tokens."""
+    question = " ".join(random.Random(seed).choices(WORDS, k=words))
+    return {"model": "m", "messages": [{"role": "user", "content": question}], **fields}
