@@ -103,13 +103,6 @@ POD_TEMPLATE = (
     "Merged over the generated pod template. Containers, env, ports and volumes merge by name, "
     "and mounts by path; other lists are replaced."
 )
-WHOLE_RANKS = rules(
-    Rule(
-        "!has(self.gpus) || !has(self.dataParallel) || self.gpus % self.dataParallel == 0",
-        "must be a multiple of dataParallel",
-        ".gpus",
-    )
-)
 
 
 class EnginePod(Fields, frozen=True):
@@ -267,16 +260,13 @@ class Spec(Fields, frozen=True):
         about("Weights and tokenizer on a claim, mounted at /models. Nothing is downloaded."),
     ] = None
     image_pull_secrets: Annotated[tuple[NameRef, ...] | None, about("For every pod.")] = None
-    worker: Annotated[Worker, about("The main pool's pods."), WHOLE_RANKS] = field(
-        default_factory=Worker
-    )
+    worker: Annotated[Worker, about("The main pool's pods.")] = field(default_factory=Worker)
     router: Annotated[Router, about("The routers.")] = field(default_factory=Router)
     prefill: Annotated[
         Prefill | None,
         about(
             "A second pool that prefills while the main one decodes. Unset fields are `worker`'s."
         ),
-        WHOLE_RANKS,
     ] = None
     autoscaling: Annotated[Autoscaling | None, about("Scales the main pool."), BOUNDS] = None
     rollout: Annotated[Rollout, about("How workers are replaced.")] = field(default_factory=Rollout)
@@ -291,7 +281,23 @@ def _not_on_trtllm(path: str, condition: str = "") -> Rule:
     return Rule(f"self.engine != 'trtllm' || !({used})", "is not supported on trtllm", f".{path}")
 
 
+def _whole_ranks(pool: str) -> Rule:
+    """A prefill pool takes from the worker what it does not set."""
+
+    def value(name: str, default: int) -> str:
+        chosen = str(default)
+        for source in dict.fromkeys(["worker", pool]):
+            chosen = f"(has(self.{source}.{name}) ? self.{source}.{name} : {chosen})"
+        return chosen
+
+    divides = f"{value('gpus', 0)} % {value('dataParallel', 1)} == 0"
+    message = "must be a multiple of dataParallel"
+    return Rule(f"!has(self.{pool}) || {divides}", message, f".{pool}.gpus")
+
+
 SPEC_RULES = rules(
+    _whole_ranks("worker"),
+    _whole_ranks("prefill"),
     _not_on_trtllm("adapters", "size(self.adapters) > 0"),
     _not_on_trtllm("worker.apiKeySecretRef"),
     _not_on_trtllm("worker.dataParallel", "self.worker.dataParallel > 1"),

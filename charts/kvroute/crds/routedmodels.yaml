@@ -271,11 +271,6 @@ spec:
                     maximum: 86400
                     default: 1800
                 description: The main pool's pods.
-                x-kubernetes-validations:
-                - rule: '!has(self.gpus) || !has(self.dataParallel) || self.gpus % self.dataParallel ==
-                    0'
-                  message: must be a multiple of dataParallel
-                  fieldPath: .gpus
                 default: {}
               router:
                 type: object
@@ -552,11 +547,6 @@ spec:
                       fieldPath: .minReplicas
                 description: A second pool that prefills while the main one decodes. Unset fields are
                   `worker`'s.
-                x-kubernetes-validations:
-                - rule: '!has(self.gpus) || !has(self.dataParallel) || self.gpus % self.dataParallel ==
-                    0'
-                  message: must be a multiple of dataParallel
-                  fieldPath: .gpus
               autoscaling:
                 type: object
                 properties:
@@ -711,6 +701,15 @@ spec:
             - model
             description: What to serve, and how.
             x-kubernetes-validations:
+            - rule: '!has(self.worker) || (has(self.worker.gpus) ? self.worker.gpus : 0) % (has(self.worker.dataParallel)
+                ? self.worker.dataParallel : 1) == 0'
+              message: must be a multiple of dataParallel
+              fieldPath: .worker.gpus
+            - rule: '!has(self.prefill) || (has(self.prefill.gpus) ? self.prefill.gpus : (has(self.worker.gpus)
+                ? self.worker.gpus : 0)) % (has(self.prefill.dataParallel) ? self.prefill.dataParallel
+                : (has(self.worker.dataParallel) ? self.worker.dataParallel : 1)) == 0'
+              message: must be a multiple of dataParallel
+              fieldPath: .prefill.gpus
             - rule: self.engine != 'trtllm' || !(has(self.adapters) && size(self.adapters) > 0)
               message: is not supported on trtllm
               fieldPath: .adapters

@@ -136,7 +136,6 @@ def _spec_hash(model: Model, role: Role) -> str:
     given = msgspec.to_builtins(model.spec)
     for elsewhere in ("replicas", "router", "prefill", "autoscaling", "rollout", "networkPolicy"):
         given.pop(elsewhere, None)
-    given["worker"] = msgspec.to_builtins(model.spec.worker)
     return digest([given, role, model.nats_secret_uid])
 
 
