@@ -15,7 +15,7 @@ def host_port(host: str, port: int) -> str:
 
 class Listing:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
         self._hosts: dict[bool, frozenset[str]] = {False: frozenset(), True: frozenset()}
         self._ports = {False: 0, True: 0}
         self._departed_until: dict[str, float] = {}
@@ -44,5 +44,5 @@ class Listing:
             for host in sorted([host for host in hosts if ":" not in host] or hosts):
                 name = host_port(host, self._ports[is_prefill])
                 role: Role = "prefill" if is_prefill else main_role
-                stand_ins.append(Heartbeat(name, f"http://{name}", self._engine, (), role=role))
+                stand_ins.append(Heartbeat(name, f"http://{name}", self.engine, (), role=role))
         return [info for info in stand_ins if info.url not in self._departed_until]

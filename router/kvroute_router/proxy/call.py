@@ -1,0 +1,107 @@
+"""One client request, as it stands between its attempts on workers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvroute_router.metrics import Outcome
+from kvroute_router.prompts import Prompt
+from kvroute_router.proxy import bodies, replies
+from kvroute_router.proxy.continuation import Transcript
+from kvroute_router.proxy.downstream import Response
+from kvroute_router.proxy.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.proxy.uploads import Upload
+from kvroute_router.proxy.upstream import Origin
+from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.request import RouteRequest
+
+_SMALL_BODY_BYTES = 4096
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Call:
+    method: str
+    path: str
+    query: str
+    header_lines: bytes
+    upload: Upload
+    route: RouteRequest
+    response: Response
+    # Whether the engine is expected to keep the response, for later requests to name.
+    is_stored: bool = False
+    # Present if a broken stream may be continued, which `changes` to the body then asks for.
+    transcript: Transcript | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    # How much of an answer the client has. The head of a stream and its comments are none.
+    sent_events: int = 0
+    is_stream: bool = False
+    attempts: int = 0
+    worker: str = ""
+    outcome: Outcome = Outcome.CANCELLED
+
+    def wire(self, lease: Lease, origin: Origin, handoff: dict[str, Any]) -> tuple[bytes, bytes]:
+        """The head and the body to send to the lease's worker."""
+        changes, lines = {**self.changes, **handoff}, self.header_lines
+        rank, engine = lease.pinned_rank, lease.worker.engine
+        # TensorRT-LLM has no way to name a rank.
+        if rank is not None and engine != "trtllm":
+            lines += b"x-data-parallel-rank: %d\r\n" % rank
+            if engine == "sglang" and self.upload.body:
+                # Older releases read one of these in place of the header.
+                changes.update(routed_dp_rank=rank, data_parallel_rank=rank)
+        body = bodies.edit(self.upload.body, changes)
+        target = f"{self.path}?{self.query}" if self.query else self.path
+        head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+            self.method.encode(),
+            origin.path_prefix,
+            target.encode(errors="surrogateescape"),
+            origin.host_header,
+            len(body),
+            lines,
+        )
+        return head, body
+
+    def forget_prompt(self) -> None:
+        """Frees what only another attempt would need, since a stream may last for minutes."""
+        if self.route.body_bytes > _SMALL_BODY_BYTES:
+            self.route.prompts = [Prompt(b"", p.length, p.exact) for p in self.route.prompts]
+        self.upload.release()
+
+    def send_whole(self, status: int, header_lines: bytes, body: bytes) -> None:
+        """An engine's reply, unchanged if the client has no other's head yet."""
+        if not self.response.status:
+            self.response.send_whole(status, header_lines, body)
+            return
+        match replies.read(body).error:
+            case {"message": str(cause)}:
+                self.send_error(ApiError(status, "engine_failed", cause))
+            case _:
+                self.send_error(ApiError(502, "engine_failed", "The engine failed the request."))
+
+    def send_failure(self, failure: EngineFailure) -> None:
+        self.outcome = Outcome.FAILED
+        if isinstance(failure, EngineError) and failure.reply:
+            self.send_whole(*failure.reply)
+        else:
+            self.send_error(failure.for_client())
+
+    def send_error(self, error: ApiError) -> None:
+        """A reply that has begun and is no stream is left unended, and so is cut off."""
+        self.outcome = Outcome.FAILED if error.status >= 500 else Outcome.CLIENT_ERROR
+        if not self.response.status:
+            self.response.send_error(error)
+        elif self.is_stream and not self.response.ended:
+            self.response.send(replies.error_event(self.path, error, self.sent_events), last=True)
+
+    def summary(self) -> dict[str, str | int | float]:
+        """For logs and spans. It holds nothing of the prompt."""
+        route = self.route
+        summary: dict[str, str | int | float] = {
+            "outcome": self.outcome.value,
+            "worker": self.worker,
+            "attempts": self.attempts,
+            "tenant": route.tenant.encode(errors="replace").decode(),
+            "prompt_tokens": route.prompt_tokens,
+        }
+        if route.first_token_at is not None:
+            summary["ttft_ms"] = round((route.first_token_at - route.arrived_at) * 1000, 1)
+        return summary

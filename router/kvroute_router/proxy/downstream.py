@@ -1,0 +1,242 @@
+"""The client's side. aiohttp parses requests; replies are written straight to the socket."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+
+from kvroute_router.proxy.errors import ApiError
+from kvroute_router.proxy.settings import (
+    CLIENT_KEEP_ALIVE_SECONDS,
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    ProxySettings,
+)
+
+log = logging.getLogger(__name__)
+
+JSON_LINE = b"content-type: application/json\r\n"
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
+
+
+def _status_line(status: int) -> bytes:
+    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+
+
+def _error_lines(error: ApiError) -> bytes:
+    return JSON_LINE + "".join(f"{k}: {v}\r\n" for k, v in error.headers.items()).encode()
+
+
+class ClientConnection(web.RequestHandler):
+    """Adds to aiohttp's connection: deadlines without timers, and pausing of the engine's."""
+
+    def __init__(self, listener: "Listener") -> None:
+        super().__init__(
+            listener,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            keepalive_timeout=CLIENT_KEEP_ALIVE_SECONDS,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+        )
+        self.listener = listener
+        self.socket: asyncio.Transport
+        # The engine's connection, while it feeds this one.
+        self.source: asyncio.Transport | None = None
+        self.is_new = self._receiving = True
+        self._answering = False
+        self._receiving_since: float | None = None
+        self._stalled_since: float | None = None
+
+    def begin_answer(self) -> None:
+        """The request has arrived whole, or will not be read any further."""
+        self._answering = True
+        self.is_new = self._receiving = False
+        self._receiving_since = None
+
+    def end_answer(self) -> None:
+        self._answering = False
+
+    def read_from(self, source: asyncio.Transport) -> None:
+        self.source = source
+        if self.writing_paused and not source.is_closing():
+            source.pause_reading()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._answering and not self._receiving
+
+    def check(self, now: float, settings: ProxySettings) -> None:
+        """Closes the connection of a client that takes too long to send or to read."""
+        if self.writing_paused:
+            self._stalled_since = self._stalled_since or now
+            if now - self._stalled_since > settings.idle_timeout_seconds:
+                self.socket.abort()
+        elif self._receiving and not self._answering:
+            self._receiving_since = self._receiving_since or now
+            if now - self._receiving_since <= (seconds := settings.upload_timeout_seconds):
+                return
+            if self.is_new:
+                self.force_close()
+            else:
+                message = f"The request did not arrive within {seconds:g} seconds."
+                self.refuse(ApiError(408, "upload_timeout", message))
+
+    def refuse(self, error: ApiError) -> None:
+        """Answers a request that was never parsed whole, and closes."""
+        if not self.socket.is_closing():
+            body = error.body
+            framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
+            self.socket.write(_status_line(error.status) + _error_lines(error) + framing + body)
+        self.force_close()
+
+    def data_received(self, data: bytes) -> None:
+        if data and not self._answering:
+            self._receiving, self.is_new = True, False
+        super().data_received(data)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.source is not None and not self.source.is_closing():
+            self.source.pause_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stalled_since = None
+        if self.source is not None and not self.source.is_closing():
+            self.source.resume_reading()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        # aiohttp's own version logs the offending line, which may hold a key or a prompt.
+        if not isinstance(exc, HttpProcessingError):
+            log.error("a request failed in the router", exc_info=exc)
+            self.socket.abort()
+        elif isinstance(exc, LineTooLong) or "Too many headers" in exc.message:
+            limits = f"{MAX_HEADERS} headers and {MAX_HEADER_BYTES} bytes a line"
+            self.refuse(ApiError(431, "headers_too_large", f"The limits are {limits}."))
+        else:
+            self.refuse(ApiError(400, "invalid_http", "The request is not valid HTTP/1.x."))
+        return _SENT_AND_CLOSING
+
+
+class Listener(web.Server):
+    """Makes client connections and counts them."""
+
+    def __init__(self, handler: Callable[[web.BaseRequest], Any], max_connections: int) -> None:
+        super().__init__(handler, handler_cancellation=True)
+        self.clients: set[ClientConnection] = set()
+        self.draining = False
+        self._max_connections = max_connections
+
+    def __call__(self) -> ClientConnection:
+        return ClientConnection(self)
+
+    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        assert isinstance(handler, ClientConnection)
+        super().connection_made(handler, transport)
+        handler.socket = transport
+        if len(self.clients) < self._max_connections:
+            self.clients.add(handler)
+        else:
+            message = f"The router already has {self._max_connections} connections."
+            handler.refuse(ApiError(503, "too_many_connections", message, {"retry-after": "1"}))
+
+    def connection_lost(
+        self, handler: web.RequestHandler, exc: BaseException | None = None
+    ) -> None:
+        assert isinstance(handler, ClientConnection)
+        super().connection_lost(handler, exc)
+        self.clients.discard(handler)
+
+
+class _Sent(web.StreamResponse):
+    """Tells aiohttp that the reply is already out, and whether to keep the connection."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._keeps_alive = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._keeps_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+_SENT = _Sent(keep_alive=True)
+_SENT_AND_CLOSING = _Sent(keep_alive=False)
+
+
+class Response:
+    """The reply to one request: either `send_whole`, or `begin` and then `send`."""
+
+    def __init__(self, request: web.BaseRequest, request_id: str) -> None:
+        assert isinstance(request.protocol, ClientConnection)
+        self.connection = request.protocol
+        self.status = 0
+        self.ended = False
+        self._socket = self.connection.socket
+        self._request = request
+        self._id_line = b"x-request-id: %b\r\n" % request_id.encode()
+        self._chunked = request.version == HttpVersion11
+        self._keep_alive = self._chunked and request.keep_alive
+        self._head = b""
+
+    def send_whole(self, status: int, header_lines: bytes, body: bytes) -> None:
+        self._set_head(status, header_lines, b"content-length: %d\r\n" % len(body))
+        self._chunked = False
+        self.send(b"" if self._request.method == "HEAD" else body, last=True)
+
+    def send_error(self, error: ApiError) -> None:
+        self.send_whole(error.status, _error_lines(error), error.body)
+
+    def begin(self, status: int, header_lines: bytes) -> None:
+        """The head goes out with the first `send`, in one write."""
+        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        self._set_head(status, header_lines, framing)
+
+    def send(self, data: bytes, last: bool = False) -> None:
+        if self._chunked and data:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        if last:
+            self.ended = True
+            if self._chunked:
+                data += b"0\r\n\r\n"
+        if self._head:
+            data, self._head = self._head + data, b""
+        if not self._socket.is_closing():
+            self._socket.write(data)
+
+    def close(self) -> web.StreamResponse:
+        """What the handler returns. A reply that did not end is cut off, for the client to see."""
+        if not self.ended:
+            self._socket.abort()
+        if self._keep_alive and self.ended and not self.connection.listener.draining:
+            self.connection.end_answer()
+            return _SENT
+        return _SENT_AND_CLOSING
+
+    def _set_head(self, status: int, header_lines: bytes, framing: bytes) -> None:
+        self.status = status
+        if self.connection.listener.draining or not self._request.content.is_eof():
+            self._keep_alive = False
+        end = b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n"
+        self._head = b"".join((_status_line(status), header_lines, self._id_line, framing, end))

@@ -1,0 +1,159 @@
+"""Sees a request through: a lease, an attempt, and more attempts while they are safe."""
+
+import asyncio
+import logging
+import time
+
+from kvroute_router.metrics import Outcome
+from kvroute_router.prompts import Prompt, PromptError
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.proxy import bodies
+from kvroute_router.proxy.call import Call
+from kvroute_router.proxy.continuation import Transcript
+from kvroute_router.proxy.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.proxy.exchange import Engines
+from kvroute_router.proxy.intake import COMPLETIONS
+from kvroute_router.proxy.phases import PrefillFailure, hand_off
+from kvroute_router.proxy.relay import Relay
+from kvroute_router.routing.acquire import acquire
+from kvroute_router.routing.dispatcher import Assignment, Dispatcher
+from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.request import Refusal
+
+log = logging.getLogger(__name__)
+
+# After timeouts and server errors, retries add at most this share to the load, beyond a burst.
+RETRY_SHARE = 0.2
+RETRY_BURST = 100.0
+
+
+class Forwarder:
+    def __init__(
+        self, engines: Engines, dispatcher: Dispatcher, prompt_service: PromptService
+    ) -> None:
+        self._engines = engines
+        self._dispatcher = dispatcher
+        self._prompt_service = prompt_service
+        self._max_retries = engines.settings.max_retries
+        self._spare_retries = RETRY_BURST
+
+    async def forward(self, call: Call) -> None:
+        """Answers the client, and ends every lease. The dispatcher or a lease counts the call."""
+        self._spare_retries = min(RETRY_BURST, self._spare_retries + RETRY_SHARE)
+        failure = None
+        while True:
+            decision = await acquire(self._dispatcher, call.route)
+            if isinstance(decision, Refusal):
+                return call.send_failure(failure) if failure else call.send_error(_error(decision))
+            failure = await self._attempt(call, decision)
+            if failure is None:
+                return None
+
+    async def _attempt(self, call: Call, assignment: Assignment) -> EngineFailure | None:
+        """Returns the failure if another attempt should follow."""
+        lease, prefill = assignment
+        call.attempts += 1
+        call.worker = lease.worker.id
+        relay = Relay(self._engines, call, lease)
+        outcome, culprit = Outcome.FAILED, None
+        try:
+            try:
+                await (hand_off(self._engines, prefill, relay) if prefill else relay.run({}))
+            finally:
+                relay.report_output()
+            outcome = relay.outcome
+            culprit = lease if outcome is Outcome.FAILED else None
+        except EngineFailure as error:
+            failure = error.cause if isinstance(error, PrefillFailure) else error
+            culprit = self._assign_blame(call, assignment, error)
+            log.warning("worker %s %s", (culprit or lease).worker.id, failure)
+            if not await self._prepare_retry(call, lease, failure):
+                call.send_failure(failure)
+            elif call.response.ended:
+                outcome = Outcome.OK
+            else:
+                outcome = Outcome.RETRIED
+                return failure
+        except ApiError as error:
+            call.send_error(error)
+        except asyncio.CancelledError:
+            # Many clients hang up at the end marker, without waiting for the end of the body.
+            is_whole = call.response.ended or relay.has_sent_end_marker
+            outcome = relay.outcome if is_whole else Outcome.CANCELLED
+            raise
+        finally:
+            now = time.monotonic()
+            if prefill is not None:
+                is_culprit = prefill is culprit
+                prefill.end(Outcome.FAILED if is_culprit else Outcome.CANCELLED, now, is_culprit)
+            lease.end(outcome, now, worker_failed=lease is culprit)
+            call.outcome = outcome
+        return None
+
+    def _assign_blame(
+        self, call: Call, assignment: Assignment, error: EngineFailure
+    ) -> Lease | None:
+        """The lease whose worker failed, if that is clear. May rule out another hand-off."""
+        lease, prefill = assignment
+        if prefill is None:
+            return lease
+        if isinstance(error, PrefillFailure):
+            if lease.worker.can_serve_alone and call.attempts == self._max_retries:
+                call.route.may_split = False
+            return prefill
+        if isinstance(error, EngineError) and lease.prefilled_at is None:
+            # The transfer failed, through either side's fault.
+            call.route.may_split = not lease.worker.can_serve_alone
+            if lease.worker.can_serve_alone or not prefill.is_ended:
+                call.route.failed_workers.add(prefill.worker.id)
+                return None
+        return lease
+
+    async def _prepare_retry(self, call: Call, lease: Lease, failure: EngineFailure) -> bool:
+        """Whether the request can go on. That may take no more than ending its stream."""
+        if call.attempts > self._max_retries or (call.response.status and not call.is_stream):
+            return False
+        if call.sent_events and call.transcript is None:
+            return False
+        if failure.suggests_overload:
+            if self._spare_retries < 1:
+                return False
+            self._spare_retries -= 1
+        if call.sent_events and call.transcript is not None:
+            return await self._prepare_continuation(call, call.transcript, lease)
+        return True
+
+    async def _prepare_continuation(self, call: Call, transcript: Transcript, lease: Lease) -> bool:
+        transcript.catch_up()
+        if not transcript.is_plain:
+            return False
+        body = bodies.decode(call.upload.body)
+        text_ids = await self._token_ids(transcript.text, lease)
+        if text_ids is None and isinstance(body.get("prompt"), list):
+            return False
+        changes = None if transcript.finished else transcript.remainder(call.path, body, text_ids)
+        if changes is None:
+            call.response.send(transcript.ending(), last=True)
+        else:
+            call.changes = changes
+            # The next engine's prompt is longer, so its usage says nothing about our tokenizer.
+            call.route.prompts = [Prompt(p.tokens, p.length, False) for p in call.route.prompts]
+        return True
+
+    async def _token_ids(self, text: str, lease: Lease) -> list[int] | None:
+        if not text:
+            return []
+        body = {"model": lease.request.model, "prompt": text, "add_special_tokens": False}
+        try:
+            prompts = await self._prompt_service.prompts(
+                COMPLETIONS, body, bodies.edit(b"{}", body), lease.worker.engine, None
+            )
+        except PromptError:
+            return None
+        return memoryview(prompts[0].tokens).cast("I").tolist()
+
+
+def _error(refusal: Refusal) -> ApiError:
+    seconds = refusal.retry_after_seconds
+    headers = None if seconds is None else {"retry-after": str(seconds)}
+    return ApiError(refusal.status, refusal.code, refusal.message, headers)

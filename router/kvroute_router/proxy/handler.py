@@ -1,0 +1,164 @@
+"""The routes of the public port. Nothing else reaches an engine."""
+
+import logging
+import re
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+from aiohttp import web
+
+from kvroute_common import logs
+from kvroute_router.metrics import Outcome
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.proxy import headers
+from kvroute_router.proxy.call import Call
+from kvroute_router.proxy.continuation import Transcript, can_continue
+from kvroute_router.proxy.credentials import Credentials
+from kvroute_router.proxy.downstream import JSON_LINE, Response
+from kvroute_router.proxy.errors import ApiError
+from kvroute_router.proxy.exchange import Engines
+from kvroute_router.proxy.forwarder import Forwarder
+from kvroute_router.proxy.intake import INFERENCE_PATHS, RESPONSES, Intake
+from kvroute_router.proxy.keys import Identity
+from kvroute_router.proxy.models import describe_models
+from kvroute_router.proxy.uploads import BodyBudget, Upload
+from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.routing.request import RouteRequest
+
+if TYPE_CHECKING:
+    from kvroute_router.proxy.tracing import Tracing
+
+access_log = logging.getLogger("kvroute_router.access")
+
+MODELS = "/v1/models"
+_STORED_RESPONSE = re.compile(r"/v1/responses/(resp_[\w-]{1,200})(/cancel)?", re.ASCII)
+
+
+class Handler:
+    def __init__(
+        self,
+        engines: Engines,
+        credentials: Credentials,
+        dispatcher: Dispatcher,
+        prompt_service: PromptService,
+    ) -> None:
+        self.tracing: Tracing | None = None
+        self.budget = BodyBudget(engines.settings)
+        self._settings = settings = engines.settings
+        self._keys = credentials.keys
+        self._dispatcher = dispatcher
+        self._intake = Intake(dispatcher, prompt_service)
+        self._forwarder = Forwarder(engines, dispatcher, prompt_service)
+        self._not_to_engine = headers.NOT_TO_ENGINE
+        if settings.engine_api_key or self._keys:
+            self._not_to_engine |= headers.CREDENTIALS
+        key = settings.engine_api_key
+        self._engine_key_line = f"authorization: Bearer {key}\r\n".encode() if key else b""
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        request_id = headers.request_id(request.headers.get("x-request-id"))
+        logs.request_id.set(request_id)
+        call = Call(
+            method=request.method,
+            path=request.rel_url.raw_path,
+            query=request.rel_url.raw_query_string,
+            header_lines=b"x-request-id: %b\r\n" % request_id.encode() + self._engine_key_line,
+            upload=Upload(self.budget),
+            route=RouteRequest(arrived_at=time.monotonic()),
+            response=Response(request, request_id),
+        )
+        started_at, span, not_to_engine = call.route.arrived_at, None, self._not_to_engine
+        if self.tracing is not None and call.path in INFERENCE_PATHS:
+            span = self.tracing.start("POST", call.path, request.headers)
+            if span.traceparent:
+                call.header_lines += f"traceparent: {span.traceparent}\r\n".encode()
+                not_to_engine |= {b"traceparent"}
+        call.header_lines += headers.copy(request.raw_headers, not_to_engine)
+        try:
+            if await self._receive(request, call):
+                await self._forwarder.forward(call)
+        finally:
+            call.upload.release()
+            if span is not None:
+                span.end(call.response.status, call.outcome is Outcome.FAILED, call.summary())
+            if self._settings.access_log:
+                _log_access(request, call, started_at)
+        return call.response.close()
+
+    async def _receive(self, request: web.BaseRequest, call: Call) -> bool:
+        """Reads and checks the request. Returns False if the router has answered it itself."""
+        connection, metrics = call.response.connection, self._dispatcher.metrics
+        try:
+            try:
+                # A client that sends requests and reads no replies must not pile them up here.
+                if connection.writing_paused:
+                    await request.writer.drain()
+                _check_route(call.method, call.path)
+                identity = self._identify(request)
+                await call.upload.read(request)
+            finally:
+                connection.begin_answer()
+            if call.path.startswith(MODELS):
+                listing = describe_models(self._dispatcher.fleet, request.path[len(MODELS) + 1 :])
+                call.response.send_whole(200, JSON_LINE, msgspec.json.encode(listing))
+                call.outcome = Outcome.OK
+                return False
+            await self._admit(request, call, identity)
+        except ApiError as error:
+            metrics.count_refusal(error.status, error.code)
+            call.send_error(error)
+            return False
+        except BaseException:
+            metrics.phases["both"].outcomes[Outcome.CANCELLED].inc()
+            raise
+        return True
+
+    async def _admit(self, request: web.BaseRequest, call: Call, identity: Identity | None) -> None:
+        if call.path not in INFERENCE_PATHS:
+            call.upload.release()
+            call.route.by_load, call.route.is_streaming = True, False
+            call.route.previous_response_id = call.path.split("/")[3]
+            return
+        call.route, body, call.upload.body = await self._intake.admit(
+            call.path, call.upload.body, request.headers, identity
+        )
+        call.is_stored = call.path == RESPONSES and body.get("store") is not False
+        may_continue = self._settings.continue_streams and call.route.is_streaming
+        if may_continue and can_continue(call.path, body):
+            call.transcript = Transcript()
+
+    def _identify(self, request: web.BaseRequest) -> Identity | None:
+        if self._keys is None:
+            return None
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            key = request.headers.get("x-api-key", "")
+        return self._keys.value.identify(key.strip())
+
+
+def _check_route(method: str, path: str) -> None:
+    """Compares the path as it was sent, so that no spelling of another one can match."""
+    if path in INFERENCE_PATHS:
+        allowed = "POST"
+    elif path == MODELS or path.startswith(MODELS + "/"):
+        allowed = "GET"
+    elif stored := _STORED_RESPONSE.fullmatch(path):
+        allowed = "POST" if stored[2] else "GET"
+    else:
+        routes = ", ".join((*INFERENCE_PATHS, MODELS))
+        raise ApiError(404, "unknown_route", f"No such route. This port serves {routes}.")
+    if method != allowed:
+        raise ApiError(405, "method_not_allowed", f"Use {allowed} here.", {"allow": allowed})
+
+
+def _log_access(request: web.BaseRequest, call: Call, started_at: float) -> None:
+    fields = {
+        "client": request.remote,
+        "method": call.method,
+        "path": call.path[:200],
+        "status": call.response.status,
+        **call.summary(),
+        "duration_ms": round((time.monotonic() - started_at) * 1000, 1),
+    }
+    access_log.info("request", extra={"fields": fields})

@@ -1,0 +1,43 @@
+"""Which headers cross the router, as the lines that go on the wire."""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import quote
+
+# These describe one connection, or are written anew for the next.
+_NEVER_COPIED = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade http2-settings content-length x-request-id".split()
+)
+NOT_TO_CLIENT = _NEVER_COPIED | {b"x-kvroute-worker"}
+# Without Accept-Encoding an engine does not compress, so its events can be told apart.
+NOT_TO_ENGINE = _NEVER_COPIED | frozenset(
+    b"host expect accept-encoding x-data-parallel-rank x-trtllm-disagg-auth "
+    b"x-kvroute-priority x-kvroute-tenant x-kvroute-expected-tokens".split()
+)
+CREDENTIALS = frozenset((b"authorization", b"x-api-key"))
+
+_is_plain_id = re.compile(r"[\w.:=+/@;-]{1,128}", re.ASCII).fullmatch
+
+
+def copy(headers: Iterable[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> bytes:
+    """Both HTTP parsers have already refused line breaks in names and values."""
+    lines: list[tuple[bytes, bytes]] = []
+    for name, value in headers:
+        lowered = name.lower()
+        if lowered not in left_out:
+            lines.append((lowered, b"%b: %b\r\n" % (name, value)))
+        elif lowered == b"connection":
+            left_out = left_out.union(value.lower().replace(b",", b" ").split())
+    return b"".join([line for name, line in lines if name not in left_out])
+
+
+def request_id(offered: str | None) -> str:
+    return offered if offered and _is_plain_id(offered) else os.urandom(16).hex()
+
+
+@lru_cache(maxsize=4096)
+def worker_line(worker: str) -> bytes:
+    return b"x-kvroute-worker: %b\r\n" % quote(worker, safe=":/@[]=,+").encode()

@@ -1,0 +1,117 @@
+"""Starts the public port, keeps its deadlines, and drains it."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import resource
+import time
+
+from aiohttp import web
+
+from kvroute_common.errors import UserError
+from kvroute_common.serving import listen
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.proxy.credentials import Credentials
+from kvroute_router.proxy.downstream import Listener
+from kvroute_router.proxy.errors import ApiError
+from kvroute_router.proxy.exchange import Engines
+from kvroute_router.proxy.handler import Handler
+from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.routing.dispatcher import Dispatcher
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 0.25
+_DRAIN_POLL_SECONDS = 0.02
+# For the error events of requests that outlast the drain to reach their clients.
+_LAST_WORDS_SECONDS = 0.5
+
+
+class PublicServer:
+    """The constructor raises UserError for files that cannot be used."""
+
+    def __init__(
+        self, settings: ProxySettings, dispatcher: Dispatcher, prompt_service: PromptService
+    ) -> None:
+        key = settings.engine_api_key or ""
+        if not key.isprintable():
+            raise UserError("--engine-api-key holds a line break or another control character")
+        self._settings = settings
+        self._credentials = Credentials(settings)
+        self._engines = Engines(settings)
+        self._handler = Handler(self._engines, self._credentials, dispatcher, prompt_service)
+        self._listener: Listener | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, host: str, port: int) -> int:
+        """Returns the port, which the kernel picks if given 0."""
+        if endpoint := self._settings.otlp_endpoint:
+            try:
+                from kvroute_router.proxy.tracing import Tracing
+            except ImportError as error:
+                raise UserError("--otlp-endpoint needs `pip install kvroute[otel]`") from error
+            self._handler.tracing = Tracing(endpoint)
+        _raise_file_limit()
+        listener = Listener(self._handler.handle, self._settings.max_connections)
+        self._runner = web.ServerRunner(listener, shutdown_timeout=_LAST_WORDS_SECONDS)
+        port = await listen(self._runner, host, port, self._credentials.server_tls())
+        self._listener = listener
+        jobs = (self._keep_deadlines(listener), self._credentials.keep_fresh())
+        self._tasks = [asyncio.create_task(job) for job in jobs]
+        return port
+
+    async def close(self) -> None:
+        """Stops accepting, and gives open requests `drain_seconds` to finish."""
+        listener, self._listener = self._listener, None
+        if listener is None:
+            return
+        try:
+            for site in self._runner.sites:
+                await site.stop()
+            listener.draining = True
+            if not await _drained(listener, self._settings.drain_seconds):
+                log.warning("closing %d connections that are still busy", len(listener.clients))
+                for exchange in list(self._engines.open):
+                    exchange.fail(ApiError(503, "shutting_down", "The router is shutting down."))
+                await _drained(listener, _LAST_WORDS_SECONDS)
+        finally:
+            for client in list(listener.clients):
+                client.socket.abort()
+            for task in self._tasks:
+                task.cancel()
+            await self._runner.cleanup()
+            self._engines.pool.close_idle(math.inf)
+        if self._handler.tracing is not None:
+            await asyncio.to_thread(self._handler.tracing.close)
+
+    async def _keep_deadlines(self, listener: Listener) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            now = time.monotonic()
+            self._engines.check(now)
+            self._engines.pool.close_idle(loop.time())
+            for client in list(listener.clients):
+                client.check(now, self._settings)
+
+
+async def _drained(listener: Listener, seconds: float) -> bool:
+    started_at = time.monotonic()
+    while listener.clients:
+        # A connection that was only just accepted has its request on the way.
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        waited_seconds = time.monotonic() - started_at
+        for client in list(listener.clients):
+            if client.is_idle or (client.is_new and waited_seconds > CHECK_SECONDS):
+                client.force_close()
+        if waited_seconds > seconds:
+            break
+    return not listener.clients
+
+
+def _raise_file_limit() -> None:
+    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
