@@ -47,10 +47,9 @@ def shape(value):
 
 
 def shapes_by_choice(events):
-    """How choices interleave is chance. So is which of them has the last, signed, chunk."""
+    """How choices interleave is chance."""
     *chunks, done = events
     assert done == "[DONE]"
-    assert chunks[-1].pop("system_fingerprint")
     chunks.sort(key=lambda chunk: [choice["index"] for choice in chunk["choices"]] or [99])
     return list(map(shape, chunks))
 

@@ -48,7 +48,7 @@ class _Reply:
         self.generation = generation
         self.with_ids = dialect.returns_token_ids(call)
         self.nulls = dialect.null_fields[call.path]
-        self.head = {
+        self.head: Json = {
             "id": f"{self.id_prefix}-{call.id}",
             "object": self.chunk_object if call.options.stream else self.whole_object,
             "created": call.created,
@@ -99,11 +99,12 @@ class _Reply:
                 chunks.append(self._chunk(choice, position))
                 if running_usage:
                     chunks[-1]["usage"] = self._counts(position + 1) | self.nulls.running_usage
+                elif not options.include_usage and position + 1 == choice.request.output_tokens:
+                    chunks[-1] |= self.dialect.signature
             left -= len(tokens)
-            if not left:
-                if options.include_usage:
-                    chunks.append({**self.head, "choices": [], "usage": self._usage()})
-                chunks[-1].update(self.dialect.signature)
+            if options.include_usage and not left:
+                usage = {"choices": [], "usage": self._usage()}
+                chunks.append(self.head | usage | self.dialect.signature)
             yield b"".join(map(data, chunks)) + (b"" if left else DONE)
             chunks = []
 
