@@ -1,5 +1,10 @@
 """Requests that exercise every part of rendering, by name, as (path, body without a model)."""
 
+import json
+from pathlib import Path
+
+DATA = Path(__file__).parents[1] / "data"
+TOOLS_TEMPLATE = DATA / "tools-template.jinja"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,3 +143,7 @@ CASES = {
     **{f"responses/{n}": (RESPONSES, b | {"max_output_tokens": 1}) for n, b in _RESPONSES.items()},
     **{f"messages/{n}": (MESSAGES, body | {"max_tokens": 1}) for n, body in _MESSAGES.items()},
 }
+
+
+def capture(name, file="http.jsonl"):
+    return [json.loads(line) for line in (DATA / name / file).read_text().splitlines()]

@@ -8,7 +8,7 @@ from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_common.wire import Engine
 from kvroute_router.prompts import request
 from kvroute_router.prompts.dialects import RENDERERS
-from kvroute_router.prompts.dialects.chat import MEDIA_MARK, Json
+from kvroute_router.prompts.dialects.chat import MEDIA_MARK, Json, has_media
 from kvroute_router.prompts.model_files import BOM, ModelFiles, read_model_files
 from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.prompts.template import ChatTemplate
@@ -63,7 +63,7 @@ class PromptEncoder:
         template = self._template_for(body, engine)
         chat = request.as_chat(path, body, template)
         text, continuation = RENDERERS[engine](chat, template)
-        if MEDIA_MARK in text:
+        if any(map(has_media, chat["messages"])) and MEDIA_MARK in text:
             prompt = self._up_to_media(text)
         elif continuation:
             prompt = request.whole(self.cache.encode(text) + self.encode_text(continuation))

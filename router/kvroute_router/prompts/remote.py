@@ -14,7 +14,7 @@ from kvroute_common.wire import Engine
 from kvroute_router.prompts import request
 from kvroute_router.prompts.dialects import vllm
 from kvroute_router.prompts.dialects.chat import Json, has_media
-from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
+from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
 
 # After these attempts, each on another engine, a request is routed by load.
 ATTEMPT_SECONDS = 2.0
@@ -43,7 +43,7 @@ _CHAT_FIELDS = (
 class _RefusedError(PromptError):
     def __init__(self, route: str, status: int) -> None:
         hint = ": it wants an API key" if status == 401 else ""
-        reason = "invalid_request" if status in (400, 422) else "engine"
+        reason: Reason = "invalid_request" if status in (400, 422) else "engine"
         super().__init__(reason, f"the engine answered {route} with {status}{hint}")
         self.status = status
 

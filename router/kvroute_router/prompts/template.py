@@ -78,13 +78,14 @@ class ChatTemplate:
             raise UserError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from error
+        # Jinja would walk its chain of globals for every render, a third of a short chat's cost.
+        self._template.globals = {}
         self._constants = {**_SANDBOX.globals, **special_tokens}
         self.knows_developer_role = "'developer'" in text or '"developer"' in text
         self.vllm_passes_parts = template_traits.vllm_passes_parts(tree)
         self.sglang_passes_parts = template_traits.sglang_passes_parts(text, tree)
 
     def render(self, variables: dict[str, Any]) -> str:
-        # Template.render would copy the globals twice, which doubles a short chat's cost.
         context = self._template.new_context(self._constants | variables, shared=True)
         try:
             return "".join(self._template.root_render_func(context))

@@ -94,7 +94,9 @@ class TokenCache:
         yield self._encode(text[start:])
 
     def _encode_segment(self, segment: str) -> bytes:
-        key = xxh3_128_digest(segment.encode(), self._seed)
+        # Each is little more than a copy, and UTF-16's byte order mark keeps the two apart.
+        data = segment.encode("ascii" if segment.isascii() else "utf-16")
+        key = xxh3_128_digest(data, self._seed)
         with self._lock:
             if (tokens := self._tokens.get(key)) is not None:
                 self._tokens.move_to_end(key)

@@ -14,7 +14,7 @@ def _content(role: str, parts: list[Json], as_parts: bool) -> str | list[Json]:
     """A template that takes strings gets no media at all."""
     if not as_parts:
         return " ".join(part["text"] for part in parts if part["type"] in ("text", "input_text"))
-    kept = [
+    kept: list[Json] = [
         part if part["type"] == "tool_reference" else {"type": "text", "text": chat.part_text(part)}
         for part in parts
         if part["type"] not in _THINKING_PARTS

@@ -36,7 +36,7 @@ def _template_part(part: Any) -> Json:
 def _content(role: str, content: Any, as_parts: bool) -> str | list[Json]:
     if type(content) is str and not as_parts and not content.startswith(BILLING_HEADER):
         return content
-    parts = [content] if isinstance(content, str) else list(content or ())
+    parts: list[Any] = [content] if isinstance(content, str) else list(content or ())
     if role == "system":
         parts = _without_billing_header(parts)
     if not as_parts:
