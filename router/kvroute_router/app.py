@@ -106,6 +106,8 @@ class Router:
             log.warning("the index or the hasher runs in Python: install with a C compiler")
         # What start-up made lives for good, so the collector need not walk it again.
         gc.freeze()
+        # A request makes hundreds of objects and next to no cycles.
+        gc.set_threshold(20_000, 20, 20)
         await stop.wait()
         self.readiness.is_stopping = True
         log.info("stopping, with %d requests in flight", self.dispatcher.ledger.open_leases)

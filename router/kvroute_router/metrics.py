@@ -47,6 +47,7 @@ class PhaseMetrics:
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.label_names: dict[str, tuple[str, ...]] = {}
         self._add_request_metrics()
         self._add_routing_metrics()
         self.phases: dict[Phase, PhaseMetrics] = {
@@ -60,11 +61,13 @@ class Metrics:
         self.refusals.labels(code).inc()
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
+        self.label_names[f"kvroute_{name}"] = labels
         return Counter(f"kvroute_{name}", text, labels, registry=self.registry)
 
     def histogram(
         self, name: str, text: str, buckets: tuple[float, ...], *labels: str
     ) -> Histogram:
+        self.label_names[f"kvroute_{name}"] = labels
         return Histogram(f"kvroute_{name}", text, labels, registry=self.registry, buckets=buckets)
 
     def _add_request_metrics(self) -> None:

@@ -50,9 +50,12 @@ class Monitor:
         self._verdict: TokenVerdict = "unknown"
         self._compared_at = float("-inf")
 
-    def status(self) -> PoolStatus:
+    def summary(self) -> PoolStatus:
+        """The status without its workers, of which a large pool has too many for one turn."""
         is_ready, now = self._readiness.is_ready, time.monotonic()
-        return pool_status(self._dispatcher, now, self._router_id, is_ready, self.health)
+        return pool_status(
+            self._dispatcher, now, self._router_id, is_ready, self.health, with_workers=False
+        )
 
     async def run(self) -> None:
         while True:
@@ -82,7 +85,7 @@ class Monitor:
             )
 
     def _extend_timeline(self) -> None:
-        status = self.status()
+        status = self.summary()
         # Hit rates keep their last value, which would draw as traffic where there is none.
         is_active = status.ttft_mean_ms is not None
         self.timeline.append(

@@ -16,6 +16,7 @@ def pool_status(
     router_id: str = "",
     is_ready: bool = True,
     health: RoutingHealth | None = None,
+    with_workers: bool = True,
 ) -> PoolStatus:
     fleet, traffic = dispatcher.fleet, dispatcher.ledger.traffic
     ttfts = traffic.recent_ttfts(now)
@@ -25,7 +26,7 @@ def pool_status(
     return PoolStatus(
         router=router_id,
         ready=is_ready,
-        workers=tuple(_worker_statuses(dispatcher, now)),
+        workers=tuple(worker_statuses(dispatcher, now)) if with_workers else (),
         queued_requests=len(dispatcher.queue),
         queued_tokens=dispatcher.queue.prefill_tokens,
         in_flight_requests=dispatcher.ledger.open_leases,
@@ -71,12 +72,13 @@ def describe_target(table: loads.LoadTable, target: Target) -> dict[str, Any]:
     }
 
 
-def _worker_statuses(dispatcher: Dispatcher, now: float) -> Iterator[WorkerStatus]:
+def worker_statuses(dispatcher: Dispatcher, now: float) -> Iterator[WorkerStatus]:
     traffic = dispatcher.ledger.traffic
     figures = [loads.ACTIVE_REQUESTS, loads.PREFILL_TOKENS, loads.PREFILL_BUSY]
     active, prefill, busy = dispatcher.fleet.loads.values[figures].tolist()
-    for worker in dispatcher.fleet.workers.values():
-        targets = worker.targets.values()
+    # Listed first, because a caller may let other work run between workers.
+    members = [(w, list(w.targets.values())) for w in dispatcher.fleet.workers.values()]
+    for worker, targets in members:
         waiting = [t.load.waiting_requests for t in targets if t.load.waiting_requests is not None]
         usage = [t.load.kv_usage for t in targets if t.load.kv_usage is not None]
         yield WorkerStatus(

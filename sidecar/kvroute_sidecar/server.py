@@ -40,7 +40,7 @@ COUNTERS = {
 }
 
 
-class _Metrics(Collector):
+class SidecarMetrics(Collector):
     def __init__(self, core: SidecarCore, bus: Bus) -> None:
         self._core, self._bus = core, bus
 
@@ -72,7 +72,7 @@ class _Metrics(Collector):
 
 
 def make_runner(core: SidecarCore, bus: Bus) -> web.AppRunner:
-    metrics = _Metrics(core, bus)
+    metrics = SidecarMetrics(core, bus)
 
     async def healthz(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -60,7 +60,7 @@ class Gauges:
             ("recent_actual_hit_rate", "By the engines' count, lately.", status.actual_hit_rate),
         ):
             yield _labelled(name, text, (), {} if value is None else {(): value})
-        states = [worker.state for worker in status.workers]
+        states = list({t["worker"]: t["state"] for t in self._targets}.values())
         counts = {(state,): states.count(state) for state in ("ready", "draining", "unhealthy")}
         yield _labelled("workers", "Known workers.", ("state",), counts)
         yield _labelled(

@@ -2,8 +2,10 @@
 
 import asyncio
 import mimetypes
+import time
+from collections.abc import Iterable
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -16,8 +18,11 @@ from kvroute_router.monitor import Monitor
 from kvroute_router.readiness import Readiness
 from kvroute_router.routing.dispatcher import Dispatcher
 from kvroute_router.routing.replicas import Replicas
-from kvroute_router.status import describe_target
+from kvroute_router.status import describe_target, worker_statuses
 
+T = TypeVar("T")
+
+WORKERS_PER_TURN = 128
 DASHBOARD_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -75,15 +80,17 @@ class AdminPages:
         return json_response({"ready": False, "reason": reason}, 503)
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_response(self._monitor.status())
+        workers = await _in_slices(worker_statuses(self._dispatcher, time.monotonic()))
+        summary = self._monitor.summary()
+        return json_response(msgspec.structs.replace(summary, workers=tuple(workers)))
 
     async def _workers(self, request: web.Request) -> web.Response:
-        return json_response({"workers": self._targets()})
+        return json_response({"workers": await self._targets()})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         gauges = Gauges(
-            self._monitor.status(),
-            self._targets(),
+            self._monitor.summary(),
+            await self._targets(),
             dict(self._dispatcher.ledger.self_check.agreement().items()),
             len(self._replicas),
             self._bus.connected,
@@ -100,8 +107,8 @@ class AdminPages:
                 "pool": self._config.pool,
                 "policy": self._config.policy,
                 "models": list(self._fleet.model_names),
-                "status": msgspec.structs.replace(self._monitor.status(), workers=()),
-                "workers": self._targets(),
+                "status": self._monitor.summary(),
+                "workers": await self._targets(),
                 "timeline": [point._asdict() for point in self._monitor.timeline],
             }
         )
@@ -117,6 +124,16 @@ class AdminPages:
             headers=DASHBOARD_HEADERS,
         )
 
-    def _targets(self) -> list[dict[str, Any]]:
+    async def _targets(self) -> list[dict[str, Any]]:
         targets = sorted(self._fleet.targets(), key=lambda target: (target.worker.id, target.rank))
-        return [describe_target(self._fleet.loads, target) for target in targets]
+        return await _in_slices(describe_target(self._fleet.loads, target) for target in targets)
+
+
+async def _in_slices(items: Iterable[T]) -> list[T]:
+    """Lets requests through while a large pool is being described."""
+    found = []
+    for item in items:
+        found.append(item)
+        if len(found) % WORKERS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return found
