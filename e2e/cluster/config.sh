@@ -104,12 +104,17 @@ oomScoreAdj: 0
 conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}
 END
   cat >"$RUN/Corefile" <<END
-.:53 {
+cluster.local:53 {
   bind $NODE_IP
   errors
-  kubernetes cluster.local in-addr.arpa {
+  kubernetes {
     kubeconfig $RUN/admin.kubeconfig local
-    pods insecure
+  }
+}
+.:53 {
+  bind $NODE_IP
+  template ANY ANY {
+    rcode NXDOMAIN
   }
 }
 END

@@ -82,6 +82,7 @@ class Model:
 
     def wait_until_settled(self):
         """Ready and rolled out, with every router in step with every worker."""
+        self.wait_for_condition("RolledOut", "True")
         self.wait_for_condition("Ready", "True")
         wait_for(self._settled, f"{self.name} to settle")
         return self

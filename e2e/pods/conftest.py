@@ -48,13 +48,13 @@ def describe_cluster():
         result = run("kubectl", "--request-timeout=20s", *arguments, check=False)
         return result.stdout + result.stderr
 
-    logs = ("logs", "--all-containers", "--prefix", "--ignore-errors", "--tail=25")
+    logs = ("logs", "--all-containers", "--prefix", "--ignore-errors", "--tail=20")
     parts = [
         kubectl("get", "pods", "--all-namespaces", "--output=wide"),
         kubectl("get", "rmodel", "--all-namespaces", "--output=jsonpath={.items[*].status}"),
         kubectl("events", "--all-namespaces", "--types=Warning")[-3000:],
     ]
+    ours = "--selector=app.kubernetes.io/name=kvroute,app.kubernetes.io/component!=nats"
     for namespace in kubectl("get", "namespaces", "--output=name").split():
-        name = namespace.removeprefix("namespace/")
-        parts.append(kubectl(*logs, "-n", name, "--selector=app.kubernetes.io/name=kvroute"))
+        parts.append(kubectl(*logs, ours, "-n", namespace.removeprefix("namespace/")))
     return "\n".join(part for part in parts if "No resources found" not in part)
