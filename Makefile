@@ -36,6 +36,14 @@ e2e: .venv/dev-installed
 e2e-full: .venv/dev-installed
 	e2e/run.sh full
 
+# TRACE names a Mooncake-format trace, and BENCH picks groups of rows.
+bench: .venv/dev-installed programs
+	$(BIN)/python -m benchmarks $(if $(TRACE),--trace $(TRACE)) $(BENCH)
+
+generate: .venv/dev-installed
+	$(BIN)/python -m kvroute_operator.schema
+	$(BIN)/python docs/make_reference.py
+
 programs:
 	@tests/install-programs.sh
 
