@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from kvroute_common.errors import UserError
 from kvroute_common.wire import Engine
 from kvroute_router.prompts import model_files, request
 from kvroute_router.prompts.comparison import Diagnosis, compare
@@ -74,6 +73,7 @@ class PromptService:
         # One thread: each that runs Python takes turns at the GIL with the event loop.
         self._thread = ThreadPoolExecutor(1, "tokenize")
         self._backlog_bytes = 0
+        self._logged_reasons: set[str] = set()
 
     async def start(self) -> None:
         """Raises UserError for a tokenizer or template that trying again would not mend."""
@@ -118,6 +118,9 @@ class PromptService:
         except PromptError as error:
             if error.reason not in ("template", "unsupported"):
                 raise
+            if error.reason not in self._logged_reasons:
+                self._logged_reasons.add(error.reason)
+                log.warning("the engines will tokenize some requests: %s", error)
         return await self._engines.prompts(path, body, raw, engine, authorization)
 
     async def diagnose(self, engine: Engine) -> Diagnosis:
@@ -153,7 +156,7 @@ class PromptService:
         while True:
             try:
                 self._encoder = await attempt
-            except UserError as error:
+            except Exception as error:  # Whatever a model's files hold, requests must go on.
                 if pause_seconds == RETRY_SECONDS_MIN:
                     log.warning("the engines will tokenize for this router: %s", error)
                 if not isinstance(error, HubUnreachableError):

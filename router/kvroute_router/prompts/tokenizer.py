@@ -70,13 +70,13 @@ class PackedTokenizer:
         tokenizers.set_max_threads(1)
         try:
             self.compiled = _compile(files, rebuild)
+            bare = self.encode("a")
+            framed = np.array(self.compiled.encode("a").ids, "<u4").tobytes()
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             is_spec = '"model"' in files.tokenizer_json and files.tokenizer_json.rstrip()[-1] == "}"
             raise (NoLocalTokenizerError if is_spec else UserError)(
                 f"cannot load the tokenizer of {files.source}: {str(error)[:200]}"
             ) from error
-        bare = self.encode("a")
-        framed = np.array(self.compiled.encode("a").ids, "<u4").tobytes()
         starts = range(0, len(framed) + 1, TOKEN_BYTES)
         start = next(offset for offset in starts if framed.startswith(bare, offset))
         # What `add_special_tokens` puts around a text.
