@@ -142,6 +142,8 @@ class CacheCopy:
             self._waiting_bytes -= len(oldest.removed) + len(oldest.stored)
 
     def _has_digests(self, state: RankState) -> bool:
-        ours = {(tier, *self._index.digest(holder)) for tier, holder in self.holders.items()}
-        theirs = {(digest.tier, digest.blocks, digest.xor) for digest in state.digests}
-        return {row for row in ours if row[1]} == {row for row in theirs if row[1]}
+        theirs = {each.tier: (each.blocks, each.xor) for each in state.digests if each.blocks}
+        for tier, holder in self.holders.items():
+            if self._index.digest(holder) != theirs.pop(tier, (0, 0)):
+                return False
+        return not theirs

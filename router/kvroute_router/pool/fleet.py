@@ -187,7 +187,7 @@ class Fleet:
         if worker.is_silent and worker.heard_at is not None:
             log.info("worker %s is heard from again", worker.id)
         worker.heard_at, worker.is_silent, worker.failed_probes = now, False, 0
-        if _traits(before) != _traits(heartbeat):
+        if msgspec.structs.replace(before, ranks=heartbeat.ranks) != heartbeat:
             self._regroup(names_too=True)
         self.on_model_source(heartbeat.model_source or next(iter(heartbeat.models), ""))
         self._set_state(worker, heartbeat.state, now)
@@ -219,7 +219,7 @@ class Fleet:
         if not is_moved:
             return worker
         for other in list(self.workers.values()):
-            if other.url != heartbeat.url or not other.is_silent:
+            if not other.is_silent or other.url != heartbeat.url:
                 continue
             if worker is None and other.heard_at is None:
                 # Found by DNS first: the same engine, so its requests in flight carry over.
@@ -326,10 +326,6 @@ class Fleet:
         if not chosen:
             chosen = [w for w in able if duty != "prefill" or not w.can_serve_alone]
         return Group([target for w in chosen for target in w.targets.values()], adapter)
-
-
-def _traits(heartbeat: Heartbeat) -> Heartbeat:
-    return msgspec.structs.replace(heartbeat, ranks=())
 
 
 def _serves(worker: Worker, model: str | None) -> bool:

@@ -5,6 +5,8 @@ minimum along a prompt hides most collisions between blocks that share a counter
 """
 
 import math
+from bisect import bisect_right
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +19,7 @@ COUNTERS = 2**19
 RESCALE_AFTER_HALF_LIVES = 20
 # Block counts at which a prompt is sampled: each of the first few, then 15% apart.
 SAMPLED_DEPTHS = np.unique(np.geomspace(1, 2**24, 120).astype(np.intp))
+_DEPTHS = SAMPLED_DEPTHS.tolist()
 _SAMPLED_POSITIONS = SAMPLED_DEPTHS - 1
 _EDGES = np.concatenate([[0], SAMPLED_DEPTHS]).astype(np.float64)
 
@@ -32,12 +35,12 @@ class Popularity:
         elif now - self._scaled_from > RESCALE_AFTER_HALF_LIVES * HALF_LIFE_SECONDS:
             self._counters *= self._fade(now)
             self._scaled_from = now
-        self._counters[self._counter_numbers(hashes)] += 1 / self._fade(now)
+        self._counters[_counter_numbers(hashes)] += 1 / self._fade(now)
 
     def copy_blocks(self, hashes: bytes, held_blocks: Floats, now: float) -> Floats:
         """For each depth held: the sum, over the blocks beyond it, of 1 / max(1, earlier uses)."""
         block_count = len(hashes) // HASH_BYTES
-        counts = self._counters[self._counter_numbers(hashes)]
+        counts = self._counters[_counter_numbers(hashes)]
         fade = self._fade(now)
         if not len(counts) or float(counts[0]) * fade <= 1:
             return block_count - held_blocks
@@ -53,8 +56,9 @@ class Popularity:
         since = now if self._scaled_from is None else self._scaled_from
         return math.exp2((since - now) / HALF_LIFE_SECONDS)
 
-    @staticmethod
-    def _counter_numbers(hashes: bytes) -> np.typing.NDArray[np.int64]:
-        blocks = np.frombuffer(hashes, np.int64)
-        samples = SAMPLED_DEPTHS.searchsorted(len(blocks), "right")
-        return blocks[_SAMPLED_POSITIONS[:samples]] & (COUNTERS - 1)
+
+# A prompt is scored and then at once recorded.
+@lru_cache(maxsize=1)
+def _counter_numbers(hashes: bytes) -> np.typing.NDArray[np.int64]:
+    blocks = np.frombuffer(hashes, np.int64)
+    return blocks[_SAMPLED_POSITIONS[: bisect_right(_DEPTHS, len(blocks))]] & (COUNTERS - 1)
