@@ -8,7 +8,7 @@ import uuid
 
 from harness.kube import condition
 from harness.relay import Relay
-from harness.waiting import wait_for
+from harness.waiting import holds, wait_for
 from support.processes import Processes, free_port
 
 CHILD_KINDS = ("Deployment", "Service", "PodDisruptionBudget", "NetworkPolicy")
@@ -60,9 +60,28 @@ class Operator:
         assert self.leads, self.process.log
         return self
 
-    def wait_until_quiet(self, seconds=3):
-        writes = self.relay.writes
-        wait_for(lambda: writes and time.monotonic() - writes[-1].time > seconds, "writes to end")
+    def wait_until_quiet(self, model):
+        """Until the controllers and the scheduler have no more news about the model."""
+
+        def settled():
+            for deployment in model.kube.list("Deployment", model.namespace):
+                status = deployment["status"]
+                assert status.get("observedGeneration") == deployment["metadata"]["generation"]
+                assert status.get("replicas", 0) >= deployment["spec"]["replicas"], status
+                assert status.get("updatedReplicas"), status
+            pods = model.kube.list("Pod", model.namespace)
+            assert all(condition(pod, "PodScheduled") for pod in pods)
+            return time.monotonic() - self.relay.writes[-1].time > 3
+
+        wait_for(settled, "writes to end")
+
+    def assert_writes_nothing(self, namespace, seconds):
+        def silent():
+            writes = [write for write in self.relay.writes if f"/{namespace}/" in write.path]
+            assert not writes, writes
+            return True
+
+        holds(silent, "the operator writes nothing", seconds)
 
     def stop(self):
         self.process.popen.terminate()

@@ -159,6 +159,8 @@ def test_a_rollout_with_no_spare_gpu_stalls_and_says_what_to_set():
     status = reported(cluster, serving)
     assert (state(status, "Ready")[0], state(status, "RolledOut")) == ("True", ("False", "Stalled"))
     assert "rollout.maxSurge" in status.condition("RolledOut").message
+    cluster.seen.pods("worker")[1]["metadata"]["deletionTimestamp"] = "now"
+    assert "cannot be scheduled" not in reported(cluster).condition("RolledOut").message
     cluster.reconcile(rollout={"maxSurge": 0})
     strategy = cluster.seen.deployment("worker")["spec"]["strategy"]
     assert strategy["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
@@ -184,6 +186,14 @@ def test_one_unhealthy_router_decides_cache_routing_and_silence_is_unknown():
     wrong = RoutingHealth(False, "WrongTokenizer", "our tokens differ")
     cluster.reports["router-1"] = PoolStatus(router="r", cache_routing=wrong)
     assert state(reported(cluster), "CacheRouting") == ("False", "WrongTokenizer")
+
+
+def test_a_new_operator_keeps_the_status_until_it_has_asked_the_routers():
+    cluster = Cluster().roll_out(*EVERYTHING)
+    tell(cluster, [0], actual_hit_rate=0.5)
+    before = reported(cluster)
+    cluster.reports = {}
+    assert reported(cluster, before, "later") == before
 
 
 def test_the_hit_rate_is_weighted_by_tokens():

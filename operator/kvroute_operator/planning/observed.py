@@ -108,6 +108,10 @@ class Observed:
         ]
 
     @property
+    def all_routers_asked(self) -> bool:
+        return all(name in self.reports for name in self.serving_routers)
+
+    @property
     def all_routers_answered(self) -> bool:
         serving = self.serving_routers
         return bool(serving) and all(self.reports.get(name) for name in serving)

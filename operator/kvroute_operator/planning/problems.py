@@ -47,7 +47,8 @@ def _container_problem(part: Part, pod: str, status: Object) -> Problem | None:
 def _pod_problems(seen: Observed, part: Part, pod: Object) -> Iterator[Problem]:
     name, status = pod["metadata"]["name"], pod["status"]
     scheduled = condition(pod, "PodScheduled")
-    if scheduled.get("reason") == "Unschedulable":
+    # A draining pod is about to free its GPUs.
+    if scheduled.get("reason") == "Unschedulable" and not any(map(is_ending, seen.pods(part))):
         cause = scheduled.get("message", "").partition(" preemption:")[0]
         yield Problem("Unschedulable", f"a {part} pod cannot be scheduled: {cause}")
     if name in seen.mount_failures:

@@ -47,7 +47,7 @@ def _counts(seen: Observed, parts: Sequence[Part]) -> str:
 def _routers_know_workers(seen: Observed) -> bool:
     """As far as can be told: from outside the cluster no router answers."""
     workers = seen.progress("worker").ready + seen.progress("prefill").ready
-    return all(name in seen.reports for name in seen.serving_routers) and all(
+    return seen.all_routers_asked and all(
         sum(each.state == "ready" for each in router.workers) >= workers for router in seen.routers
     )
 
@@ -87,7 +87,9 @@ def _rolled_out(seen: Observed, plan: Plan) -> Condition:
     return Condition("RolledOut", "False", reason, message)
 
 
-def _cache_routing(seen: Observed) -> Condition:
+def _cache_routing(seen: Observed, was: Condition | None) -> Condition:
+    if was and not seen.all_routers_asked:
+        return was
     healths = sorted((router.cache_routing for router in seen.routers), key=lambda each: each.ok)
     if not healths:
         return Condition("CacheRouting", "Unknown", "NoReport", "no router has answered")
@@ -129,7 +131,11 @@ def _scaled(plan: Plan, part: Part) -> Scaled | None:
 def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) -> Status:
     model = seen.model
     workers, prefill, routers = (seen.progress(part) for part in ("worker", "prefill", "router"))
-    conditions = _ready(seen, old.condition("Ready")), _rolled_out(seen, plan), _cache_routing(seen)
+    conditions = [
+        _ready(seen, old.condition("Ready")),
+        _rolled_out(seen, plan),
+        _cache_routing(seen, old.condition("CacheRouting")),
+    ]
     prefill_pods = Pods(prefill.replicas, prefill.ready, _scaled(plan, "prefill"))
     return replace(
         _dated(conditions, old, generation, time),
@@ -138,7 +144,7 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         updated_replicas=workers.updated,
         selector=",".join(f"{key}={value}" for key, value in model.selector("worker").items()),
         url=public_url(model),
-        hit_rate=hit_rate(seen.routers),
+        hit_rate=hit_rate(seen.routers) if seen.all_routers_asked else old.hit_rate,
         autoscaling=_scaled(plan, "worker"),
         prefill=prefill_pods if seen.deployment("prefill") else None,
         router=Pods(routers.replicas, routers.ready),

@@ -132,7 +132,7 @@ class Reconciler:
             memory.nats_secret_uid, memory.scalers = model.nats_secret_uid, plan.scalers
             await self._carry_out(key, seen, plan)
         except ApiError as error:
-            if error.status in REFUSALS:
+            if error.status in REFUSALS and "is being terminated" not in str(error):
                 raise Blocked("ApplyFailed", str(error)) from error
             raise
         return model, plan
