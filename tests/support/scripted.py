@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from multidict import CIMultiDict
 
@@ -41,7 +41,7 @@ class Call:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     earlier_on_connection: int
-    closed_by_router: asyncio.Event = field(default_factory=asyncio.Event)
+    closed_by_router: bool = False
 
     @property
     def json(self):
@@ -72,7 +72,7 @@ class Call:
         try:
             await self.reader.read()
         finally:
-            self.closed_by_router.set()
+            self.closed_by_router = True
 
 
 async def answer(call):

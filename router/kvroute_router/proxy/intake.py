@@ -66,10 +66,13 @@ class Intake:
         body = bodies.decode(raw) if is_small else await asyncio.to_thread(bodies.decode, raw)
         _check_counts(path, body)
         handoffs.refuse_client_transfers(body)
+        engine, changes = self.engine, _deliberate_changes(body, identity)
         route.model = _text(body, "model") or None
+        if engine == "sglang":
+            changes.update(self._name_sglang_adapter(route, body))
         if refusal := self._dispatcher.check_model(route.model):
             raise ApiError(refusal.status, refusal.code, refusal.message)
-        if changes := _deliberate_changes(body, identity):
+        if changes:
             raw = bodies.edit(raw, changes)
             body.update(changes)
         route.cache_salt = _text(body, "cache_salt")
@@ -79,7 +82,6 @@ class Intake:
             return Admitted(route, body, raw)
         if path == RESPONSES:
             route.previous_response_id = _text(body, "previous_response_id")
-        engine = self.engine
         route.may_split = _may_split(path, body, engine)
         # A key for the router is no business of the engines'.
         authorization = None if identity else headers.get("authorization")
@@ -96,6 +98,15 @@ class Intake:
                 # Its message could quote the prompt.
                 log.error("tokenizing raised %s; such requests go by load", type(error).__name__)
         return Admitted(route, body, raw)
+
+    def _name_sglang_adapter(self, route: RouteRequest, body: dict[str, Any]) -> dict[str, Any]:
+        """SGLang reads an adapter from "base:adapter" or `lora_path`, and ignores a bare name."""
+        is_adapter = self._dispatcher.fleet.model_names.get
+        for name in ((route.model or "").partition(":")[2], body.get("lora_path")):
+            if isinstance(name, str) and is_adapter(name):
+                route.model = name
+                return {}
+        return {"lora_path": route.model} if route.model and is_adapter(route.model) else {}
 
 
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:

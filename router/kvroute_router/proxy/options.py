@@ -1,7 +1,6 @@
 """The command-line flags of the public port."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -9,19 +8,11 @@ from typing import Any
 
 import click
 
+from kvroute_common.flags import Seconds
 from kvroute_router.proxy.settings import ProxySettings
 
-
-class _Seconds(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        if math.isnan(seconds):
-            self.fail("nan is not a number of seconds.", param, ctx)
-        return seconds
-
-
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_TIMEOUT = _Seconds(min=0, min_open=True)
+_TIMEOUT = Seconds(min=0, min_open=True)
 _POSITIVE = click.IntRange(min=1)
 
 # One row for each field of ProxySettings, which holds the defaults.
@@ -43,7 +34,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "max_retries": (click.IntRange(0, 10), "Other workers to try after one fails a request."),
     "continue_streams": (click.BOOL, "Continue a broken plain-text stream on another worker."),
-    "drain_seconds": (_Seconds(min=0), "On SIGTERM, how long open requests may still take."),
+    "drain_seconds": (Seconds(min=0), "On SIGTERM, how long open requests may still take."),
     "connect_timeout_seconds": (_TIMEOUT, "How long connecting to an engine may take."),
     "first_token_timeout_seconds": (_TIMEOUT, "How long a stream may wait for its first token."),
     "idle_timeout_seconds": (_TIMEOUT, "How long an engine or a client may stall a reply."),

@@ -72,9 +72,11 @@ async def _at_once(engines: Engines, prefill: Exchange, relay: Relay) -> None:
             if failure is None and prefill.status < 300:
                 lease.end(Outcome.OK, time.monotonic())
             # Once the decode side has a token, it needs nothing more from the other.
-            elif relay.lease.prefilled_at is None and not relay.call.response.ended:
-                if failure is None:
-                    return _pass_refusal(prefill, relay)
+            elif relay.lease.prefilled_at is not None or relay.call.response.ended:
+                lease.end(Outcome.FAILED, time.monotonic())
+            elif failure is None:
+                return _pass_refusal(prefill, relay)
+            else:
                 raise PrefillFailure(failure) if isinstance(failure, EngineFailure) else failure
         return await decoding
     finally:

@@ -1,0 +1,17 @@
+import pytest
+import uvloop
+
+from support.proxied import Proxied
+
+
+@pytest.fixture
+def event_loop_policy():
+    """The router runs on uvloop, whose transports differ from asyncio's in their details."""
+    return uvloop.EventLoopPolicy()
+
+
+@pytest.fixture
+async def proxy(caplog):
+    async with Proxied() as proxied:
+        yield proxied
+    assert [r.getMessage() for r in caplog.get_records("call") if r.exc_info] == []
