@@ -10,7 +10,7 @@ from kvroute_common.wire import Tier
 from kvroute_sidecar import regroup
 from kvroute_sidecar.batcher import Batcher
 from kvroute_sidecar.events import Batch, Counts, EngineHash, MalformedError, Removed, Stored
-from kvroute_sidecar.mirror import MAX_BLOCKS, Mirror, Node
+from kvroute_sidecar.mirror import MAX_BLOCKS, Mirror, Nodes
 from kvroute_sidecar.regroup import Regrouper, Run
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,8 @@ class Layout(msgspec.Struct, frozen=True):
 class _Saved(msgspec.Struct):
     complete: bool
     layout: Layout
-    # Keys are engine hashes, of whichever type the engine sends.
-    nodes: dict[object, Node]
-    doubted: dict[object, Node]
+    nodes: Nodes
+    doubted: Nodes
     runs: dict[int, Run]
 
 
@@ -105,13 +104,14 @@ class RankCache:
 
     def save(self) -> bytes:
         mirror = self.mirror
-        parts = self.complete, self.layout, mirror.nodes, mirror.doubted, self._regrouper.runs
-        return msgspec.msgpack.encode(dict(zip(_Saved.__struct_fields__, parts, strict=True)))
+        return msgspec.msgpack.encode(
+            _Saved(self.complete, self.layout, mirror.nodes, mirror.doubted, self._regrouper.runs)
+        )
 
     def restore(self, saved: bytes) -> None:
         state = msgspec.msgpack.decode(saved, type=_Saved)
         self.complete, self.layout = state.complete, state.layout
-        self.mirror = Mirror(state.nodes, state.doubted)  # type: ignore[arg-type]
+        self.mirror = Mirror(state.nodes, state.doubted)
         self._regrouper = Regrouper(state.runs)
         self.batcher.clear()
         for tier in Tier:

@@ -87,11 +87,11 @@ class SidecarCore:
         return min(max(self._heartbeat_at, self._quiet_until), *timers)
 
     def on_event_frames(self, rank: int, frames: Sequence[bytes], now: float) -> None:
-        if (batch := self._split(frames)) and batch[0] < 2**63:
+        if batch := self._split(frames, is_reply=False):
             self.ranks[rank].sequencer.on_live(*batch, now)
 
     def on_replay_frames(self, rank: int, frames: Sequence[bytes], now: float) -> None:
-        if (batch := self._split(frames)) and not 2**63 <= batch[0] < batches.END_OF_REPLAY:
+        if batch := self._split(frames, is_reply=True):
             self.ranks[rank].sequencer.on_replayed(*batch, now)
 
     def on_polled_events(self, body: bytes, now: float) -> None:
@@ -201,7 +201,10 @@ class SidecarCore:
         self._add_ranks(self.config.dp_size or len(saved.ranks))
         self._engine_started_at = saved.engine_started_at
         for rank, own in zip(self.ranks, saved.ranks, strict=False):
-            rank.sequencer.resume(own.position, own.fallback, now)
+            try:
+                rank.sequencer.resume(own.position, own.fallback, now)
+            except wire.MALFORMED as error:
+                raise checkpoint.UnusableCheckpointError(str(error)) from error
 
     @property
     def _owner(self) -> tuple[str, ...]:
@@ -215,9 +218,9 @@ class SidecarCore:
             batcher = Batcher(config.worker_id, number, self._epoch)
             self.ranks.append(Rank(batcher, decode, bool(config.replay), self.counts))
 
-    def _split(self, frames: Sequence[bytes]) -> tuple[int, bytes] | None:
+    def _split(self, frames: Sequence[bytes], is_reply: bool) -> tuple[int, bytes] | None:
         try:
-            return batches.split_frames(frames)
+            return batches.split_frames(frames, is_reply)
         except MalformedError:
             self.counts["malformed_engine_messages"] += 1
             return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvroute_common.wire import Tier
 
 # An engine's own name for a block. It is only ever compared.
-EngineHash = int | bytes | str
+EngineHash = int | bytes
 # What happened and what was skipped, by name. The sidecar's /metrics shows them.
 Counts = Counter[str]
 

@@ -50,6 +50,7 @@ class EngineClient:
         timeout = aiohttp.ClientTimeout(total=timeout_seconds)
         # Redirects stay on: SGLang and older vLLM send /metrics to /metrics/.
         async with self._session.request(method, self._url + path, timeout=timeout) as response:
+            self.refused_key |= response.status in (401, 403)
             body = bytearray()
             async for chunk in response.content.iter_any():
                 body += chunk
@@ -76,12 +77,11 @@ class EngineClient:
                     pages[path] = body
                 elif status == 404:
                     self._unserved.add(path)
-                if path == MODELS_PATH:
-                    self.refused_key = status in (401, 403)
         return pages
 
     def forget(self) -> None:
         self._unserved.clear()
+        self.refused_key = False
 
     async def close(self) -> None:
         await self._session.close()
@@ -112,8 +112,7 @@ class Poller:
             except UNREACHABLE:
                 healthy = False
             if not healthy:
-                self._described_at = -inf
-                self.client.forget()
+                self._start_over("")
             elif not timeouts and time.monotonic() - self._described_at >= DESCRIBE_SECONDS:
                 await self._describe()
             if healthy and not was_healthy and self._core.config.engine != "trtllm":
@@ -157,15 +156,20 @@ class Poller:
             pages = await self.client.pages(self._adapter.description_paths)
             self._core.on_description(self._adapter.describe(pages))
         except MalformedError as error:
-            problem = f"the engine's {MODELS_PATH} or server info cannot be read: {error}"
-            if self.client.refused_key:
-                problem = "the engine wants an API key: give the sidecar --engine-api-key"
-            self._core.access_problem = problem
+            self._start_over(f"the engine's {MODELS_PATH} or server info cannot be read: {error}")
         except UNREACHABLE:
             return
         else:
             self._core.access_problem = ""
             self._described_at = time.monotonic()
+
+    def _start_over(self, problem: str) -> None:
+        """What comes up next may be another version of the engine."""
+        if self.client.refused_key:
+            problem = "the engine wants an API key: give the sidecar the right --engine-api-key"
+        self._core.access_problem = problem
+        self._described_at = -inf
+        self.client.forget()
 
     async def _read(self) -> None:
         try:

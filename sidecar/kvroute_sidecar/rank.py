@@ -30,6 +30,8 @@ class Rank:
         self._counters_at_last_batch = RankReading()
         self._last_batch = (0, 0)
         self._events_owed_since = inf
+        # When the engine was first seen to have computed enough for a block.
+        self._used_since = inf
 
     def on_reading(self, reading: RankReading, block_size: int, now: float) -> None:
         if reading.capacity_tokens and block_size:
@@ -43,14 +45,14 @@ class Rank:
             self.debouncer.update(self.load, now)
         self._check_for_silence(reading, block_size, now)
 
-    def is_silent(self, now: float, seconds: float = SILENCE_SECONDS) -> bool:
-        """Whether the engine must have stored blocks that long ago, and no batch came since."""
-        return self._last_batch == self._batch and now - self._events_owed_since >= seconds
+    def is_silent(self, now: float) -> bool:
+        """Whether the engine must have stored blocks a while ago, and no batch came since."""
+        return self._last_batch == self._batch and now - self._events_owed_since >= SILENCE_SECONDS
 
     def is_complete(self, now: float) -> bool:
         replay_vouches = now - self.sequencer.answered_at < POLL_SECONDS + REPLY_SECONDS
-        lag = EVENT_LAG_SECONDS if not self.sequencer.next_seq else SILENCE_SECONDS
-        return self.cache.complete and (replay_vouches or not self.is_silent(now, lag))
+        came_late = not self.sequencer.next_seq and now - self._used_since >= EVENT_LAG_SECONDS
+        return self.cache.complete and (replay_vouches or not (came_late or self.is_silent(now)))
 
     def state(self, now: float) -> RankState:
         """Describes what was sent, so the batcher must have just been flushed."""
@@ -73,6 +75,7 @@ class Rank:
         computed = reading.computed_prompt_tokens
         if computed is None:
             return
+        self._used_since = min(self._used_since, now) if computed >= block_size > 0 else inf
         before = self._counters_at_last_batch
         if self._last_batch != self._batch or computed < (before.computed_prompt_tokens or 0):
             self._last_batch, self._events_owed_since = self._batch, inf

@@ -40,8 +40,7 @@ class Run(msgspec.Struct, array_like=True, gc=False, frozen=True):
 
 def _page_ids(hashes: list[EngineHash]) -> list[int]:
     return [
-        each & 2**64 - 1 if isinstance(each, int) else xxh3_64_intdigest(repr(each).encode())
-        for each in hashes
+        each & 2**64 - 1 if isinstance(each, int) else xxh3_64_intdigest(each) for each in hashes
     ]
 
 

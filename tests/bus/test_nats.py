@@ -203,6 +203,22 @@ async def test_an_overflowing_subscription_counts_what_it_drops(processes, start
     assert bus.dropped_messages > 0
 
 
+async def test_a_backlog_lets_other_work_run(processes, start_bus, monkeypatch):
+    monkeypatch.setattr(nats, "TURN_SECONDS", -1)
+    bus, order = await start_bus(processes.nats().url), []
+
+    def handle(payload):
+        order.append("message")
+        asyncio.get_running_loop().call_soon(order.append, "other work")
+
+    await bus.subscribe("data", handle)
+    await answers(bus)
+    for _ in range(100):
+        await bus.publish("data", b"x")
+    await until(lambda: len(order) == 200, "every message")
+    assert order == ["message", "other work"] * 100
+
+
 SUBSCRIBER = """
 import asyncio, sys
 from kvroute_common.bus.nats import NatsBus

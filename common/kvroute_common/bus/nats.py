@@ -27,11 +27,12 @@ PING_SECONDS = 1
 MAX_MISSED_PINGS = 3
 # A process that stood still this long, and then lost its connection, was cut off for being slow.
 STALL_SECONDS = 1.0
+TURN_SECONDS = 0.002
 DEFAULT_MAX_PAYLOAD = 2**20
 # Beyond these, `publish` raises and arriving messages are dropped and counted.
 MAX_UNSENT_BYTES = 16 * 2**20
 MAX_UNREAD_BYTES = 64 * 2**20
-MAX_UNREAD_MESSAGES = 2**17
+MAX_UNREAD_MESSAGES = 2**18
 
 _Callback = Callable[[Msg], Awaitable[None]]
 
@@ -55,6 +56,7 @@ class NatsBus:
         self._client: Client | None = None
         self._task: asyncio.Task[None] | None = None
         self._closing = False
+        self._turn_ends_at = 0.0
         self._last_error: Exception | None = None
         self._logged_failures: dict[str, str] = {}
 
@@ -72,6 +74,8 @@ class NatsBus:
                 handler(message.data)
             except Exception:
                 log.exception("a handler of %s failed", subject)
+            if time.monotonic() > self._turn_ends_at:
+                await self._take_turns()
 
         await self._add_subscription(subject, deliver)
 
@@ -109,6 +113,11 @@ class NatsBus:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    async def _take_turns(self) -> None:
+        """The library hands over a whole backlog without once letting the event loop run."""
+        await asyncio.sleep(0)
+        self._turn_ends_at = time.monotonic() + TURN_SECONDS
 
     def _writable_client(self) -> Client:
         client = self._client

@@ -66,16 +66,19 @@ _TIERS: dict[str | None, Tier] = {
 }
 # The groups that keep every block of a prompt. Releases before groups name no kind.
 _FULL_KINDS = frozenset((None, "full_attention", "mla_attention", "sink_full_attention"))
-_HASH_TYPES = frozenset((int, bytes, str))
+_HASH_TYPES = frozenset((int, bytes))
 
 _decode = msgspec.msgpack.Decoder().decode
 
 
-def split_frames(frames: Sequence[bytes]) -> tuple[int, bytes]:
-    """The sequence number and payload of a live or replayed message, whatever comes before them."""
+def split_frames(frames: Sequence[bytes], is_reply: bool = True) -> tuple[int, bytes]:
+    """The sequence number and payload, whatever comes before them. Only a reply has an end."""
     if len(frames) < 2 or len(frames[-2]) != SEQ_BYTES:
         raise MalformedError("the frames hold no sequence number")
-    return int.from_bytes(frames[-2], "big"), frames[-1]
+    seq = int.from_bytes(frames[-2], "big")
+    if seq >= 2**63 and not (is_reply and seq == END_OF_REPLAY):
+        raise MalformedError("the sequence number is out of range")
+    return seq, frames[-1]
 
 
 def replay_request(start: int) -> list[bytes]:
@@ -111,6 +114,10 @@ def _optional(value: Any, kind: type[T]) -> T | None:
     return None if value is None else _typed(value, kind)
 
 
+def _hash(value: Any) -> EngineHash:
+    return value if type(value) in _HASH_TYPES else _typed(value, str).encode()
+
+
 def _fields(raw: Any, counts: Counts) -> Fields:
     if type(raw) is dict:
         if not _KNOWN_FIELDS.issuperset(raw):
@@ -139,7 +146,7 @@ def _event(fields: Fields, counts: Counts) -> Event | None:
         return None
     hashes: list[EngineHash] = _typed(fields["block_hashes"], list)
     if not _HASH_TYPES.issuperset(map(type, hashes)):
-        raise TypeError
+        hashes = [_hash(each) for each in hashes]
     group = _optional(fields.get("group_idx"), int)
     if kind == "BlockRemoved":
         return Removed(hashes, tier, group)
@@ -148,8 +155,9 @@ def _event(fields: Fields, counts: Counts) -> Event | None:
 
 def _stored(fields: Fields, hashes: list[EngineHash], tier: Tier, group: int | None) -> Stored:
     parent = fields.get("parent_block_hash")
+    parent = None if parent is None else _hash(parent)
     size = _optional(fields.get("block_size"), int) or 0
-    if not 0 <= size <= MAX_BLOCK_SIZE or (parent is not None and type(parent) not in _HASH_TYPES):
+    if not 0 <= size <= MAX_BLOCK_SIZE:
         raise ValueError
     ids = _optional(fields.get("token_ids"), list) or []
     # With EAGLE, SGLang keys its cache on pairs of a token and its successor.

@@ -99,7 +99,7 @@ def decode_event(payload: bytes, counts: Counts) -> Batch:
 
 
 def _hash(value: int | str) -> EngineHash:
-    return value % 2**64 if isinstance(value, int) else value
+    return value % 2**64 if isinstance(value, int) else value.encode()
 
 
 def _tier(level: int) -> Tier:

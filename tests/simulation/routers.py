@@ -1,0 +1,138 @@
+"""One life of a router: the real fleet, dispatcher and replica sharing, and a stand-in proxy."""
+
+import random
+from collections import Counter
+
+from kvroute_common.hashing import pack_tokens
+from kvroute_router.metrics import Metrics, Outcome
+from kvroute_router.pool import loads, snapshots
+from kvroute_router.pool.fleet import Fleet
+from kvroute_router.prompts import Prompt
+from kvroute_router.routing.dispatcher import Assignment, Dispatcher
+from kvroute_router.routing.policies import load_policy
+from kvroute_router.routing.replicas import Replicas
+from kvroute_router.routing.request import Refusal, RouteRequest
+from kvroute_router.routing.settings import RoutingSettings
+
+# Five times slower than a live router, which saves time and can only delay recovery.
+TICK_SECONDS = 0.1
+PROBE_TICKS = 10
+MAX_ATTEMPTS = 3
+
+
+class Router:
+    def __init__(self, world, name):
+        self.world, self.name, self.clock, self.rng = world, name, world.clock, world.rng
+        rng = random.Random(self.rng.getrandbits(64))
+        self.fleet = Fleet(Metrics(), rng)
+        settings = RoutingSettings(saturation_tokens=self.rng.choice([30, 8192]))
+        self.dispatcher = Dispatcher(self.fleet, load_policy("kv"), settings, rng)
+        self.replicas = Replicas(f"{name}-{rng.getrandbits(32)}", self.dispatcher.ledger)
+        self.is_alive = True
+        self.open_leases = set()
+        self.tally = Counter()
+        self._tick(0)
+
+    def on_worker_message(self, payload):
+        self.fleet.on_message(payload, self.clock.now)
+        self._fetch_snapshots()
+
+    def on_share(self, payload):
+        self.replicas.on_message(payload, self.clock.now)
+
+    def serve(self, tokens, salt):
+        request = RouteRequest(
+            arrived_at=self.clock.now,
+            prompts=[Prompt(pack_tokens(tokens), len(tokens), True)],
+            model="m",
+            cache_salt=salt,
+            is_streaming=self.rng.random() < 0.7,
+        )
+        self.tally["requests"] += 1
+        self._submit(request, tokens)
+
+    def check_books(self):
+        """Call once every request has ended, and every replica's load has had time to expire."""
+        ledger, table = self.dispatcher.ledger, self.fleet.loads.values
+        assert not self.open_leases and not self.dispatcher.queue, "a request never ended"
+        assert ledger.open_leases == 0, f"{ledger.open_leases} leases are still charged"
+        assert not ledger.awaited, "a promise outlived its lease"
+        for target in self.fleet.targets():
+            own = target.own_requests, target.own_prefill_tokens, target.own_context_tokens
+            shared = table[[loads.PREFILL_TOKENS, loads.HELD_TOKENS], target.slot]
+            assert not any(own) and not shared.any(), f"load is left on {target.worker.id}"
+        outcomes = self.fleet.metrics.phases["both"].outcomes
+        counted = sum(c._value.get() for name, c in outcomes.items() if name != Outcome.RETRIED)
+        assert counted == self.tally["requests"], "a request was not counted exactly once"
+
+    def _tick(self, number):
+        if not self.is_alive:
+            return
+        now = self.clock.now
+        self.dispatcher.tick(now)
+        assert self.dispatcher.ledger.open_leases == len(self.open_leases), "a lease is miscounted"
+        self._fetch_snapshots()
+        if share := self.replicas.share(now):
+            self.world.share(self, share)
+        if number % PROBE_TICKS == 0:
+            self.fleet.sweep()
+            for worker in self.fleet.needing_probes():
+                is_up = self.world.workers[worker.id].ranks
+                self.fleet.on_probe(worker, "ready" if is_up else "unhealthy", now)
+        self.clock.after(TICK_SECONDS, self._tick, number + 1)
+
+    def _fetch_snapshots(self):
+        if self.fleet.snapshots.has_work:
+            for fetch in self.fleet.snapshots.due(self.clock.now):
+                self._fetch(fetch)
+
+    def _fetch(self, fetch):
+        unanswered = [fetch]
+
+        def on_reply(payload):
+            if unanswered and self.is_alive:
+                self.fleet.snapshots.on_reply(unanswered.pop(), payload, self.clock.now)
+                self._fetch_snapshots()
+
+        self.world.request(self, self.world.workers[fetch.worker_id], fetch.payload, on_reply)
+        self.clock.after(snapshots.TIMEOUT_SECONDS, on_reply, None)
+
+    def _submit(self, request, tokens):
+        def on_decision(decision):
+            if isinstance(decision, Assignment):
+                self.open_leases.add(decision.lease)
+                self.clock.after(self.rng.uniform(0, 0.05), self._prefill, decision.lease, tokens)
+
+        decision = self.dispatcher.submit(request, self.clock.now, on_decision)
+        if isinstance(decision, Assignment | Refusal):
+            on_decision(decision)
+        else:
+            self.clock.after(self.rng.uniform(0, 0.2), self.dispatcher.withdraw, decision)
+
+    def _prefill(self, lease, tokens):
+        if not self.is_alive:
+            return
+        now, request, worker = self.clock.now, lease.request, self.world.workers[lease.worker.id]
+        if not worker.ranks or self.rng.random() < 0.03:
+            retries = len(request.failed_workers) + 1 < MAX_ATTEMPTS and self.rng.random() < 0.9
+            self._end(lease, Outcome.RETRIED if retries else Outcome.FAILED, worker_failed=True)
+            if retries:
+                self._submit(request, tokens)
+            return
+        lease.accepted(now)
+        self.world.run(worker, lease.target.rank, tokens, request.cache_salt)
+        if request.is_streaming and self.rng.random() < 0.9:
+            lease.first_token(now)
+            lease.output(self.rng.randrange(1, 40), now)
+        outcome = self.rng.choice([Outcome.OK, Outcome.OK, Outcome.CANCELLED, Outcome.FAILED])
+        self.clock.after(self.rng.uniform(0, 0.5), self._end, lease, outcome)
+
+    def _end(self, lease, outcome, worker_failed=False):
+        if not self.is_alive:
+            return
+        self.tally["leases"] += lease in self.open_leases
+        self.open_leases.discard(lease)
+        lease.end(outcome, self.clock.now, worker_failed)
+        if self.rng.random() < 0.2:
+            # A client that leaves just as its request ends ends the lease a second time.
+            self.clock.after(self.rng.uniform(0, 0.1), self._end, lease, Outcome.CANCELLED)
