@@ -261,6 +261,7 @@ class Fleet:
 
     def _set_load(self, target: Target, load: Load, now: float) -> None:
         before, target.load = target.load, load
+        self.loads.values[loads.SENT_SINCE_REPORT, target.slot] = 0
         if load == before:
             return
         waiting = load.waiting_requests or 0

@@ -28,11 +28,31 @@ PREFILL_BUSY = 12
 # The most requests in flight in this period and in the one before.
 PEAK_REQUESTS = 13
 EARLIER_PEAK_REQUESTS = 14
-FIGURE_COUNT = 15
+# A stretch begins when an idle target gets a prompt or a busy one ends a prefill. These are the
+# prefill that it had then, when that was, when it should be through, and at what rate.
+STRETCH_TOKENS = 15
+STRETCH_BEGAN_AT = 16
+STRETCH_DUE_AT = 17
+STRETCH_TOKENS_PER_SECOND = 18
+# Requests that wait in this router's queue for the target.
+HELD_REQUESTS = 19
+# Requests that this router has sent since the engine's figures came.
+SENT_SINCE_REPORT = 20
+FIGURE_COUNT = 21
 
 BUSY_WINDOW_SECONDS = 10.0
 # An engine's report may be this old, and then still counts requests that have ended.
 REPORT_LAG_SECONDS = 1.0
+
+
+def prefill_left(figures: Floats, now: float) -> Floats:
+    """Dispatched prefill, less the progress that time implies. For a table or for one column.
+
+    Once a first token is overdue the credit shrinks again, so a stalled worker never looks free.
+    """
+    off_tokens = abs(now - figures[STRETCH_DUE_AT]) * figures[STRETCH_TOKENS_PER_SECOND]
+    left: Floats = figures[PREFILL_TOKENS] - np.maximum(figures[STRETCH_TOKENS] - off_tokens, 0)
+    return left
 
 
 class LoadTable:

@@ -57,7 +57,10 @@ class Candidates:
 
     @property
     def copy_tokens(self) -> Floats:
-        """The tokens that a candidate would newly store, each divided by its popularity."""
+        """The tokens that a candidate would newly store, each divided by its popularity.
+
+        A prefix that is hot enough to be worth spreading counts below zero.
+        """
         return _joined(
             [
                 self._popularity.copy_blocks(hashes, likely, self._now) * block_size
@@ -69,6 +72,16 @@ class Candidates:
     def dispatched_prefill_tokens(self) -> Floats:
         """Prefill that has reached the engine and has not yet given a first token."""
         return self._figure(loads.PREFILL_TOKENS) + self._figure(loads.OUTSIDE_PREFILL_TOKENS)
+
+    @property
+    def remaining_prefill_tokens(self) -> Floats:
+        """That, less what the engine should have computed by now."""
+        left = loads.prefill_left(self._loads, self._now)
+        return left + self._figure(loads.OUTSIDE_PREFILL_TOKENS)
+
+    @property
+    def held_requests(self) -> Floats:
+        return self._figure(loads.HELD_REQUESTS)
 
     @property
     def held_prefill_tokens(self) -> Floats:
@@ -85,8 +98,8 @@ class Candidates:
 
     @property
     def waiting_requests(self) -> Floats:
-        """The engine's own queue."""
-        return self._figure(loads.WAITING_REQUESTS)
+        """The engine's own queue, with what this router has sent since the engine reported it."""
+        return self._figure(loads.WAITING_REQUESTS) + self._figure(loads.SENT_SINCE_REPORT)
 
     @property
     def kv_usage(self) -> Floats:

@@ -87,7 +87,7 @@ class Dispatcher:
         if plan is None:
             if on_release is None or request.failed_workers or not self.settings.wake_seconds:
                 return self._refuse(refusals.NO_WORKER)
-        elif on_release is None or not self._must_wait(request, plan):
+        elif on_release is None or not self._must_wait(request, plan, now):
             return self._assign(request, plan, now)
         return self._hold(request, plan, on_release, now)
 
@@ -126,7 +126,7 @@ class Dispatcher:
             for looked_at, ticket in enumerate(self.queue.in_order(now)):
                 if scored >= MAX_SCORED_PER_PASS or looked_at >= MAX_LOOKED_AT_PER_PASS:
                     break
-                if ticket.target is not None and self._is_saturated(ticket.target):
+                if ticket.target is not None and self._is_saturated(ticket.target, now):
                     second_thoughts += 1
                     if second_thoughts > MAX_SECOND_THOUGHTS_PER_PASS:
                         continue
@@ -140,23 +140,26 @@ class Dispatcher:
         plan = self._chooser.plan(ticket.request, self._rng, now)
         if plan is None:
             return
-        if self._must_wait(ticket.request, plan):
+        if self._must_wait(ticket.request, plan, now):
             self._wait_for(ticket, plan.prefiller.target)
             return
         self._unqueue(ticket, was_served=True)
         self.metrics.queue_wait.observe(now - ticket.held_at)
         ticket.on_release(self._assign(ticket.request, plan, now))
 
-    def _must_wait(self, request: RouteRequest, plan: Plan) -> bool:
+    def _must_wait(self, request: RouteRequest, plan: Plan, now: float) -> bool:
         may_hold = self.ledger.policy.holds_requests and self.settings.queue_requests > 0
         # A retry has waited its turn already.
-        return may_hold and not request.failed_workers and self._is_saturated(plan.prefiller.target)
+        is_retry = bool(request.failed_workers)
+        return may_hold and not is_retry and self._is_saturated(plan.prefiller.target, now)
 
-    def _is_saturated(self, target: Target) -> bool:
+    def _is_saturated(self, target: Target, now: float) -> bool:
         if target.is_removed or target.worker.state != "ready":
             return False
-        queued = self.fleet.loads.values[loads.PREFILL_TOKENS, target.slot]
-        return bool(queued > self.settings.saturation_tokens)
+        figures, limit = self.fleet.loads.values[:, target.slot], self.settings.saturation_tokens
+        # The first test is implied by the second, and far cheaper.
+        is_loaded = figures[loads.PREFILL_TOKENS] > limit
+        return bool(is_loaded and loads.prefill_left(figures, now) > limit)
 
     def _hold(
         self,
@@ -178,13 +181,15 @@ class Dispatcher:
         return ticket
 
     def _wait_for(self, ticket: Ticket, target: Target | None) -> None:
-        held = self.fleet.loads.values[loads.HELD_TOKENS]
+        values = self.fleet.loads.values
         # A removed target's column may be another's by now.
         if ticket.target is not None and not ticket.target.is_removed:
-            held[ticket.target.slot] -= ticket.prefill_tokens
+            values[loads.HELD_TOKENS, ticket.target.slot] -= ticket.prefill_tokens
+            values[loads.HELD_REQUESTS, ticket.target.slot] -= 1
         ticket.target = target
         if target is not None:
-            held[target.slot] += ticket.prefill_tokens
+            values[loads.HELD_TOKENS, target.slot] += ticket.prefill_tokens
+            values[loads.HELD_REQUESTS, target.slot] += 1
 
     def _unqueue(self, ticket: Ticket, was_served: bool) -> None:
         self._wait_for(ticket, None)
@@ -204,6 +209,7 @@ class Dispatcher:
         self._dispatch_count += 1
         for choice in filter(None, plan):
             self.fleet.loads.values[loads.LAST_DISPATCH, choice.target.slot] = self._dispatch_count
+            self.fleet.loads.values[loads.SENT_SINCE_REPORT, choice.target.slot] += 1
         if plan.prefill is None:
             return Assignment(Lease(self.ledger, request, plan.main, "both", now))
         decode = Lease(self.ledger, request, plan.main, "decode", now)

@@ -51,12 +51,16 @@ class Lease:
         self._prefill_tokens = 0 if phase == "decode" else uncached
         self._context_tokens = prompt_tokens
         ledger.charge(target, 1, self._prefill_tokens, prompt_tokens)
-        self._work_tokens = float(ledger.fleet.loads.values[loads.PREFILL_TOKENS, target.slot])
+        figures = ledger.fleet.loads.values[:, target.slot]
+        self._work_tokens = float(figures[loads.PREFILL_TOKENS])
+        if self._work_tokens == self._prefill_tokens:
+            ledger.speed.begin_stretch(target, now)
+        self._work_began_at = float(figures[loads.STRETCH_BEGAN_AT])
         self._promise = self._make_promise()
         if not request.is_streaming and phase == "both":
             margin = ESTIMATE_MARGIN if self._promise and self._expects_report else 1.0
             estimate = ledger.speed.estimate_seconds(target, self._work_tokens)
-            ledger.at(now + margin * estimate, self._release_prefill)
+            ledger.at(self._work_began_at + margin * estimate, self._release_prefill)
         ledger.policy.on_start(target, self._hashes)
 
     @property
@@ -156,6 +160,7 @@ class Lease:
             else:
                 self._withdraw_promise(now)
         if prefill_tokens:
+            ledger.speed.begin_stretch(self.target, now)
             ledger.on_prefill_released(now)
 
     def _make_promise(self) -> Promise | None:
@@ -205,7 +210,7 @@ class Lease:
         self.prefilled_at = now
         ledger, request = self._ledger, self.request
         if self.phase != "decode":
-            ledger.speed.observe(self.target, self._work_tokens, now - self._started_at)
+            ledger.speed.observe(self.target, self._work_tokens, now - self._work_began_at)
         if self.phase == "prefill":
             self._metrics.ttft.observe(now - request.arrived_at)
         elif request.first_token_at is None:
@@ -221,6 +226,7 @@ class Lease:
         if tokens := self._prefill_tokens:
             self._prefill_tokens = 0
             self._ledger.charge(self.target, 0, -tokens, 0)
+            self._ledger.speed.begin_stretch(self.target, now)
             self._ledger.on_prefill_released(now)
 
     def _record(self, outcome: Outcome, now: float) -> None:

@@ -15,6 +15,7 @@ from kvroute_common.hashing import unpack_hashes
 from kvroute_router.pool.loads import Floats
 from kvroute_router.pool.worker import Target
 from kvroute_router.routing.candidates import Candidates
+from kvroute_router.routing.popularity import REBATE
 
 ENTRY_POINT_GROUP = "kvroute.policies"
 
@@ -40,20 +41,30 @@ class KvPolicy(Policy):
     """Where the request starts soonest, at the least harm to the pool's cache. In tokens."""
 
     holds_requests = True
-    # A second copy of a prefix evicts something else.
-    copy_weight = 8.0
-    request_tokens = 200.0
-    context_weight = 0.01
+    # A second copy of a prefix evicts something else. The full rebate cancels its prefill.
+    copy_weight = 1 / REBATE
+    # Running requests slow every pass, mostly by their context.
+    request_tokens = 10.0
+    context_weight = 0.008
+    # Far more requests than the mean cost much more, however short they are.
+    crowded_ratio = 1.25
+    crowded_slack_requests = 2
+    crowded_request_tokens = 200.0
 
     def terms(self, candidates: Candidates) -> Terms:
-        # Slowness scales only the load, so that idle workers tie however fast they are.
-        slowness = candidates.slowness
-        queued = candidates.dispatched_prefill_tokens + candidates.held_prefill_tokens
+        slowness, uncached = candidates.slowness, candidates.uncached_tokens
+        # The queue lets the shorter of two requests go first, and only that one delays the other.
+        held = np.minimum(candidates.held_prefill_tokens, candidates.held_requests * uncached)
+        active = candidates.active_requests * slowness
+        fair = self.crowded_ratio * active.sum() / len(active) + self.crowded_slack_requests
+        crowding = self.crowded_request_tokens * np.maximum(active - fair, 0)
+        # Idle workers tie with the fastest of them, so that a quiet pool uses every cache.
+        idle_slowness = slowness.min(where=active == 0, initial=np.inf)
         return {
-            "queued_prefill": queued * slowness,
-            "uncached": candidates.uncached_tokens,
+            "queued_prefill": (candidates.remaining_prefill_tokens + held) * slowness,
+            "uncached": uncached * np.where(active, slowness, idle_slowness),
             "second_copy": self.copy_weight * candidates.copy_tokens,
-            "active_requests": self.request_tokens * candidates.active_requests * slowness,
+            "active_requests": self.request_tokens * active + crowding,
             "active_context": self.context_weight * candidates.active_context_tokens,
         }
 
@@ -61,6 +72,8 @@ class KvPolicy(Policy):
 class DecodePolicy(Policy):
     """The decode side of a hand-off: the lightest batch that has room for the prompt. In tokens."""
 
+    request_tokens = 200.0
+    context_weight = 0.01
     # A cached block saves a transfer, which is far cheaper than the prefill it stands for.
     transfer_weight = 0.1
 
@@ -68,9 +81,9 @@ class DecodePolicy(Policy):
         capacity = candidates.capacity_tokens
         free = capacity * (1 - candidates.kv_usage)
         return {
-            "active_requests": KvPolicy.request_tokens * candidates.active_requests,
-            "active_context": KvPolicy.context_weight * candidates.active_context_tokens,
-            "kv_usage": KvPolicy.context_weight * (capacity - free),
+            "active_requests": self.request_tokens * candidates.active_requests,
+            "active_context": self.context_weight * candidates.active_context_tokens,
+            "kv_usage": self.context_weight * (capacity - free),
             "no_room": np.maximum(candidates.uncached_tokens - free, 0) * (capacity > 0),
             "transfer": self.transfer_weight * candidates.uncached_tokens,
         }

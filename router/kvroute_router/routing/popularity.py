@@ -15,6 +15,10 @@ from kvroute_router.pool.loads import Floats
 
 HALF_LIFE_SECONDS = 10.0
 COUNTERS = 2**19
+# Past this many uses, so many later requests share a new copy that its prefill is worth paying for:
+# the price falls below zero, towards minus REBATE.
+HOT_USES = 10.0
+REBATE = 1 / 8
 # New counts are scaled up instead of old ones down, until the scale grows this many doublings.
 RESCALE_AFTER_HALF_LIVES = 20
 # Block counts at which a prompt is sampled: each of the first few, then 15% apart.
@@ -38,7 +42,10 @@ class Popularity:
         self._counters[_counter_numbers(hashes)] += 1 / self._fade(now)
 
     def copy_blocks(self, hashes: bytes, held_blocks: Floats, now: float) -> Floats:
-        """For each depth held: the sum, over the blocks beyond it, of 1 / max(1, earlier uses)."""
+        """For each depth held: the sum, over the blocks beyond it, of 1 / max(1, earlier uses).
+
+        Less a rebate for blocks that are hot.
+        """
         block_count = len(hashes) // HASH_BYTES
         counts = self._counters[_counter_numbers(hashes)]
         fade = self._fade(now)
@@ -48,8 +55,9 @@ class Popularity:
         # A sample speaks for the blocks since the one before it; the last also for the tail.
         edges = _EDGES[: len(counts) + 1].copy()
         edges[-1] = block_count
+        prices = np.minimum(1 / uses, (1 + REBATE * HOT_USES) / uses - REBATE)
         beyond = np.zeros(len(edges))
-        beyond[:-1] = np.cumsum(((edges[1:] - edges[:-1]) / uses)[::-1])[::-1]
+        beyond[:-1] = np.cumsum(((edges[1:] - edges[:-1]) * prices)[::-1])[::-1]
         return np.interp(held_blocks, edges, beyond)
 
     def _fade(self, now: float) -> float:

@@ -10,6 +10,7 @@ import msgspec
 
 from kvroute_common import wire
 from kvroute_common.wire import Count, Name, Rank
+from kvroute_router.pool import loads
 from kvroute_router.pool.worker import Target
 from kvroute_router.routing.bindings import SharedBinding
 from kvroute_router.routing.ledger import Ledger
@@ -53,6 +54,7 @@ class RouterShare(msgspec.Struct, frozen=True, omit_defaults=True):
     responses: list[SharedBinding] = []
 
 
+_NO_LOAD = SharedLoad("", 0, 0, 0, 0)
 _decode = msgspec.msgpack.Decoder(RouterShare).decode
 
 
@@ -120,34 +122,30 @@ class Replicas:
         self._ledger.sessions.merge(share.sessions, now)
         self._ledger.responses.merge(share.responses, now)
         self._replace_promises(replica, share.promises)
-        self._replace_loads(replica, share.loads)
+        self._replace_loads(replica, share.loads, now)
         self._ledger.on_prefill_released(now)
 
     def _expire(self, now: float) -> None:
         for router_id, replica in list(self._others.items()):
             if now - replica.heard_at > EXPIRY_SECONDS:
                 self._replace_promises(replica, [])
-                self._replace_loads(replica, [])
+                self._replace_loads(replica, [], now)
                 del self._others[router_id]
 
-    def _replace_loads(self, replica: _Replica, shared: list[SharedLoad]) -> None:
+    def _replace_loads(self, replica: _Replica, shared: list[SharedLoad], now: float) -> None:
         before = replica.loads
         found = ((self._fleet.target(load.worker, load.rank), load) for load in shared)
         replica.loads = {target: load for target, load in found if target is not None}
-        for target, load in before.items():
-            if replica.loads.get(target) != load and not target.is_removed:
-                self._add(target, load, -1)
-        for target, load in replica.loads.items():
-            if before.get(target) != load:
-                self._add(target, load, 1)
-
-    def _add(self, target: Target, load: SharedLoad, sign: int) -> None:
-        self._fleet.loads.add(
-            target.slot,
-            sign * load.requests,
-            sign * load.prefill_tokens,
-            sign * load.context_tokens,
-        )
+        for target in before | replica.loads:
+            old, new = before.get(target, _NO_LOAD), replica.loads.get(target, _NO_LOAD)
+            if old == new or target.is_removed:
+                continue
+            table, prefill = self._fleet.loads, new.prefill_tokens - old.prefill_tokens
+            was_idle = not table.values[loads.PREFILL_TOKENS, target.slot]
+            context = new.context_tokens - old.context_tokens
+            table.add(target.slot, new.requests - old.requests, prefill, context)
+            if was_idle or prefill < 0:
+                self._ledger.speed.begin_stretch(target, now)
 
     def _replace_promises(self, replica: _Replica, shared: list[SharedPromise]) -> None:
         current = dict.fromkeys(shared[:MAX_SHARED_PROMISES])

@@ -12,10 +12,15 @@ TARGET_PRIOR_SAMPLES = 5
 # One stalled request must not condemn a worker.
 MAX_RATIO = 4.0
 MIN_SECONDS_PER_TOKEN = 1e-8
+# Like workers differ this much by chance, and acting on that would fill their caches unevenly.
+NOISE_RATIO = 1.125
 
 
 class PrefillSpeed:
-    """`tokens` is always the prefill ahead of a request on its target, plus its own."""
+    """`tokens` is always the prefill ahead of a request on its target, plus its own.
+
+    Its `seconds` count from the beginning of the stretch in which it was dispatched.
+    """
 
     def __init__(self, table: loads.LoadTable, learns_slowness: bool) -> None:
         self._table = table
@@ -30,6 +35,16 @@ class PrefillSpeed:
     def estimate_seconds(self, target: Target, tokens: float) -> float:
         return self._pool_seconds(tokens) * float(self._table.values[loads.SLOWNESS, target.slot])
 
+    def begin_stretch(self, target: Target, now: float) -> None:
+        """Call when an idle target gets a prompt, and whenever its prefill falls."""
+        figures = self._table.values[:, target.slot]
+        tokens = float(figures[loads.PREFILL_TOKENS])
+        seconds = self.estimate_seconds(target, tokens)
+        figures[loads.STRETCH_TOKENS] = tokens
+        figures[loads.STRETCH_BEGAN_AT] = now
+        figures[loads.STRETCH_DUE_AT] = now + seconds
+        figures[loads.STRETCH_TOKENS_PER_SECOND] = tokens / seconds if tokens else 0.0
+
     def observe(self, target: Target, tokens: float, seconds: float) -> None:
         self._fit(tokens, seconds)
         if not self._learns_slowness or target.is_removed:
@@ -43,7 +58,8 @@ class PrefillSpeed:
         prior = TARGET_PRIOR_SAMPLES * self._y / self._n
         if all_expected + prior > 0:
             slowness = (all_taken + prior) / (all_expected + prior)
-            self._table.values[loads.SLOWNESS, target.slot] = slowness
+            is_noise = 1 / NOISE_RATIO < slowness < NOISE_RATIO
+            self._table.values[loads.SLOWNESS, target.slot] = 1.0 if is_noise else slowness
 
     def forget(self, target: Target) -> None:
         self._seconds_by_target.pop(target, None)
