@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sys
-from os.path import commonprefix
 
 import pytest
 from aiohttp import web
@@ -78,7 +77,9 @@ async def test_prompts_have_the_traces_lengths_and_sharing(server, form):
         encoder = load_encoder("builtin")
         prompts = [memoryview(encoder.encode_text(text)).cast("I").tolist() for text in prompts]
     assert sorted(map(len, prompts)) == [32, 40]
-    assert len(commonprefix(prompts)) // 16 == 1
+    first, second = prompts
+    assert first[:16] == second[:16]
+    assert first[16:32] != second[16:32]
 
 
 async def test_only_a_prompt_seed_makes_two_runs_share_prompts(server):

@@ -8,7 +8,7 @@ from kvroute_operator.scaling.coldest import coldest_first
 from kvroute_router.status import pool_status
 
 # How often the operator reads the routers' status.
-POLL_S = 5.0
+POLL_S = 2.0
 
 
 class SimAutoscaler:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ _PANELS = {
     "itl_p99_ms": "p99 inter-token latency, ms",
 }
 # Text stays text and ids stay the same, which keeps an SVG small and its diffs quiet.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "kvroute", "text.parse_math": False}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "kvroute", "text.parse_math": False}
 
 
 def draw(results: Mapping[Point, Summary], title: str, path: Path) -> None:

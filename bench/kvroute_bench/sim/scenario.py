@@ -1,6 +1,5 @@
 """Everything about a simulation but its trace."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kvroute_common.wire import Role
@@ -35,8 +34,7 @@ class Elasticity(NamedTuple):
     removes: RemovalOrder = "coldest"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scenario:
+class Scenario(NamedTuple):
     policy: str = "kv"
     pool: Pool = Pool(8)
     # For each worker.

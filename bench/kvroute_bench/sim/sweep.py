@@ -1,7 +1,6 @@
 """Runs of one trace that differ in policy, pool and speed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from kvroute_bench.progress import progress_bar
@@ -29,8 +28,8 @@ class Sweep:
 
     def run(self, point: Point) -> Summary:
         if point not in self._summaries:
-            scenario = replace(self._base, policy=point.policy, pool=point.pool)
-            label = f"{point.policy}, {point.pool} workers, {point.speed:g}x"
+            scenario = self._base._replace(policy=point.policy, pool=point.pool)
+            label = f"{point.policy}, workers={point.pool}, speed={point.speed:g}"
             with progress_bar(label, len(self._trace.requests)) as step:
                 summary = simulate(self._trace.sped_up(point.speed), scenario, step)
             summary.workers, summary.speed = str(point.pool), point.speed

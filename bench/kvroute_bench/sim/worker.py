@@ -23,7 +23,7 @@ from kvroute_mocker.core import (
 )
 
 # How often a sidecar reads its engine's metrics.
-LOAD_POLL_S = 0.1
+LOAD_POLL_S = 0.25
 _EPOCH = 1
 
 
