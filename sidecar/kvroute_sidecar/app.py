@@ -88,8 +88,7 @@ class Sidecar:
                 core.drain.on_bus_down()
             messages, replays = core.poll(now)
             for rank, request in replays.items():
-                if rank < len(self._sockets):
-                    self._sockets[rank].ask(request)
+                self._sockets[rank].ask(request)
             for message in messages:
                 await self._publish(message)
             if backlog:
@@ -128,11 +127,12 @@ class Sidecar:
         return self.core.answer_snapshot(payload, time.monotonic())
 
     def _open_sockets(self) -> None:
-        """Ranks are added as the engine reveals them."""
-        ranks = range(len(self._sockets), len(self.core.ranks))
-        if ranks and self._config.events_address:
-            for rank in ranks:
-                self._sockets.append(RankSockets(self._config, rank, self._woken.set))
+        """Follows the number of ranks, which the engine reveals and a restart may change."""
+        wanted = len(self.core.ranks) if self._config.events_address else 0
+        while len(self._sockets) > wanted:
+            self._sockets.pop().close()
+        for rank in range(len(self._sockets), wanted):
+            self._sockets.append(RankSockets(self._config, rank, self._woken.set))
 
     def _close_sockets(self) -> None:
         for sockets in self._sockets:

@@ -63,7 +63,7 @@ class SidecarCore:
         self._quiet_until = now + MAX_START_SECONDS
         self._heartbeat_at, self._last_heartbeat_at = now, -inf
         self._announced: tuple[object, ...] = ()
-        self._add_ranks(config.dp_size or 1)
+        self._resize(config.dp_size or 1)
 
     @property
     def state(self) -> WorkerState:
@@ -98,7 +98,7 @@ class SidecarCore:
         """Takes a reply from TensorRT-LLM's event endpoint, which serves all ranks."""
         try:
             for rank, seq, payload in trtllm.split_events(body):
-                self._add_ranks(rank + 1)
+                self._resize(max(rank + 1, len(self.ranks)))
                 sequencer = self.ranks[rank].sequencer
                 if seq < sequencer.next_seq:
                     # No event is served twice, though a new process's first looks the same.
@@ -120,13 +120,16 @@ class SidecarCore:
 
     def on_description(self, description: Description) -> None:
         self.description = description
-        self._add_ranks(self.config.dp_size or description.dp_size)
+        if size := self.config.dp_size or description.dp_size:
+            self._resize(size)
 
     def on_reading(self, reading: Reading, now: float) -> None:
         self._reading, self._read_at = reading, now
         # With external load balancing, an engine's first rank need not be 0.
-        first = min(reading.ranks, default=0) if self.config.engine == "vllm" else 0
-        self._add_ranks(self.config.dp_size or max(reading.ranks, default=0) - first + 1)
+        lists_all_ranks = self.config.engine == "vllm" and bool(reading.ranks)
+        first = min(reading.ranks) if lists_all_ranks else 0
+        size = self.config.dp_size or max(reading.ranks, default=0) - first + 1
+        self._resize(size if lists_all_ranks else max(size, len(self.ranks)))
         if reading.started_at is not None:
             self._on_start_time(reading.started_at, now)
         block_size = hashed_block_size(self.page_size)
@@ -198,7 +201,7 @@ class SidecarCore:
     def resume(self, data: bytes, now: float) -> None:
         """Raises UnusableCheckpointError. What it restores is then checked against the engine."""
         saved = checkpoint.decode(data, self._owner)
-        self._add_ranks(self.config.dp_size or len(saved.ranks))
+        self._resize(self.config.dp_size or len(saved.ranks))
         self._engine_started_at = saved.engine_started_at
         for rank, own in zip(self.ranks, saved.ranks, strict=False):
             try:
@@ -211,7 +214,11 @@ class SidecarCore:
         config = self.config
         return config.pool, config.worker_id, config.engine, config.engine_url
 
-    def _add_ranks(self, size: int) -> None:
+    def _resize(self, size: int) -> None:
+        if size < len(self.ranks):
+            del self.ranks[size:]
+            # Such a rank would count its deltas from 1 again if it came back.
+            self._epoch += 1
         config = self.config
         decode = trtllm.decode_event if config.polls_events else batches.decode_batch
         for number in range(len(self.ranks), size):

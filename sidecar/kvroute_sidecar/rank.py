@@ -1,7 +1,5 @@
 """One data-parallel rank: its cache, its load, and whether the two tell the same story."""
 
-from math import inf
-
 from msgspec.structs import replace
 
 from kvroute_common.wire import Load, RankState
@@ -11,10 +9,7 @@ from kvroute_sidecar.debouncer import Debouncer
 from kvroute_sidecar.engines.base import RankReading, count
 from kvroute_sidecar.events import Counts
 from kvroute_sidecar.sequencer import POLL_SECONDS, REPLY_SECONDS, Sequencer
-
-# Events trail the engine's counters by at most a long pass or so.
-EVENT_LAG_SECONDS = 2.0
-SILENCE_SECONDS = 8.0
+from kvroute_sidecar.silence import Silence
 
 
 class Rank:
@@ -27,11 +22,7 @@ class Rank:
         self.capacity_blocks = 0
         # The sequencer's count of restarts when the engine's start time was last read.
         self.restarts_at_reading = 0
-        self._counters_at_last_batch = RankReading()
-        self._last_batch = (0, 0)
-        self._events_owed_since = inf
-        # When the engine was first seen to have computed enough for a block.
-        self._used_since = inf
+        self._silence = Silence()
 
     def on_reading(self, reading: RankReading, block_size: int, now: float) -> None:
         if reading.capacity_tokens and block_size:
@@ -43,15 +34,14 @@ class Rank:
             self.load = replace(self.load, used_blocks=used, active_decode_blocks=used)
         if self.load != Load():
             self.debouncer.update(self.load, now)
-        self._check_for_silence(reading, block_size, now)
+        self._silence.on_reading(reading, block_size, self._last_batch, now)
 
     def is_silent(self, now: float) -> bool:
-        """Whether the engine must have stored blocks a while ago, and no batch came since."""
-        return self._last_batch == self._batch and now - self._events_owed_since >= SILENCE_SECONDS
+        return self._silence.is_too_long(self._last_batch, now)
 
     def is_complete(self, now: float) -> bool:
         replay_vouches = now - self.sequencer.answered_at < POLL_SECONDS + REPLY_SECONDS
-        came_late = not self.sequencer.next_seq and now - self._used_since >= EVENT_LAG_SECONDS
+        came_late = not self.sequencer.next_seq and self._silence.engine_was_used(now)
         return self.cache.complete and (replay_vouches or not (came_late or self.is_silent(now)))
 
     def state(self, now: float) -> RankState:
@@ -68,24 +58,5 @@ class Rank:
         )
 
     @property
-    def _batch(self) -> tuple[int, int]:
+    def _last_batch(self) -> tuple[int, int]:
         return self.sequencer.restarts, self.sequencer.next_seq
-
-    def _check_for_silence(self, reading: RankReading, block_size: int, now: float) -> None:
-        computed = reading.computed_prompt_tokens
-        if computed is None:
-            return
-        self._used_since = min(self._used_since, now) if computed >= block_size > 0 else inf
-        before = self._counters_at_last_batch
-        if self._last_batch != self._batch or computed < (before.computed_prompt_tokens or 0):
-            self._last_batch, self._events_owed_since = self._batch, inf
-            before = reading if self.sequencer.next_seq else RankReading()
-            self._counters_at_last_batch = before
-        requests = (reading.finished_requests or 0) - (before.finished_requests or 0)
-        requests += (self.load.running_requests or 0) + (self.load.waiting_requests or 0)
-        # Each request may end in a partial block, which sends no event.
-        beyond_partial = computed - (before.computed_prompt_tokens or 0) - requests * block_size
-        if beyond_partial > block_size > 0:
-            self._events_owed_since = min(self._events_owed_since, now)
-        else:
-            self._events_owed_since = inf

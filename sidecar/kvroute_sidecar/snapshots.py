@@ -33,9 +33,9 @@ class Snapshots:
 
     def first_page(self, cache: RankCache, max_payload: int, now: float) -> SnapshotReply:
         """`cache` must have just been flushed. Routers that ask at the same delta share a copy."""
-        rank, seq = cache.batcher.rank, cache.batcher.seq
+        rank, version = cache.batcher.rank, (cache.batcher.epoch, cache.batcher.seq)
         for snapshot_id, frozen in self._kept.items():
-            if frozen.rank == rank and frozen.pages[0].seq == seq:
+            if frozen.rank == rank and (frozen.pages[0].epoch, frozen.pages[0].seq) == version:
                 return self.page(snapshot_id, rank, 0, now)
         self.expire(now)
         kept_blocks = sum(frozen.blocks for frozen in self._kept.values())

@@ -21,6 +21,9 @@ MESSAGES_PER_TURN = 128
 # ZeroMQ reconnects by itself, except after a protocol error such as an oversized message.
 REOPEN_SECONDS = 2.0
 
+# Plain integers, since each operation on an enum costs a microsecond or so.
+_EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
+
 Frames = list[bytes]
 
 
@@ -33,21 +36,19 @@ class _Socket:
 
     def _on_signal(self) -> None:
         # Asking clears the descriptor, which then stays quiet until the queue has been emptied.
-        if int(self.socket.get(zmq.EVENTS)) & zmq.POLLIN:
+        if self._is_readable():
             self._wake()
+
+    def _is_readable(self) -> bool:
+        return bool(int(self.socket.get(_EVENTS)) & _POLLIN)
 
     def read(self) -> list[Frames]:
         messages: list[Frames] = []
-        try:
-            while len(messages) < MESSAGES_PER_TURN:
-                frame = self.socket.recv(zmq.NOBLOCK, copy=False)
-                frames = [frame.bytes]
-                while frame.more:
-                    frame = self.socket.recv(zmq.NOBLOCK, copy=False)
-                    frames.append(frame.bytes)
-                messages.append(frames)
-        except zmq.Again:
-            pass
+        while len(messages) < MESSAGES_PER_TURN and self._is_readable():
+            frames = [self.socket.recv()]
+            while self.socket.get(_RCVMORE):
+                frames.append(self.socket.recv())
+            messages.append(frames)
         return messages
 
     def close(self) -> None:

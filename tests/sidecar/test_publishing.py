@@ -118,6 +118,20 @@ def test_ranks_are_learned_from_the_engine_and_a_misfit_is_named(settings, cause
     assert cause in wired.heartbeat.problem and bool(cause) == bool(wired.heartbeat.problem)
 
 
+def test_an_engine_that_comes_back_with_fewer_ranks_loses_the_others():
+    wired, idle = Wired(), Load(running_requests=0)
+    report(wired, idle, idle)
+    wired.publish(block(1), rank=1, wait=1)
+    report(wired, idle)
+    assert len(wired.core.ranks) == 1
+    wired.muted = True
+    wired.advance(1)
+    report(wired, idle, idle)
+    wired.muted = False
+    wired.advance(1)
+    assert wired.blocks(rank=1) == 0
+
+
 def ask(wired, *request):
     payload = wired.core.answer_snapshot(wire.encode(SnapshotRequest(*request)), wired.now)
     assert len(payload) <= wired.core.max_payload

@@ -279,6 +279,18 @@ def test_prompts_with_no_events_are_a_problem_unless_too_short_for_a_block(
     assert wired.heartbeat.has_events == wired.is_complete == (not silent)
 
 
+@pytest.mark.parametrize("lag_seconds", [0.3, 5])
+def test_counters_that_trail_their_events_are_no_problem(lag_seconds):
+    wired = Wired()
+    wired.publish(stored([1], HOT[:4]), wait=0)
+    wired.core.on_reading(reading(), wired.now)
+    wired.advance(lag_seconds)
+    for _ in range(15):
+        wired.core.on_reading(reading(computed=2000, requests=1), wired.now)
+        wired.advance(1)
+    assert wired.heartbeat.has_events and wired.is_complete and not wired.heartbeat.problem
+
+
 def test_events_that_come_only_by_replay_are_a_problem():
     wired = Wired(new_engine())
     for number in range(5):
