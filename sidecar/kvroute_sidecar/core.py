@@ -131,7 +131,10 @@ class SidecarCore:
         size = self.config.dp_size or max(reading.ranks, default=0) - first + 1
         self._resize(size if lists_all_ranks else max(size, len(self.ranks)))
         if reading.started_at is not None:
-            self._on_start_time(reading.started_at, now)
+            changed = self._engine_started_at not in (None, reading.started_at)
+            self._engine_started_at = reading.started_at
+            for rank in self.ranks:
+                rank.sequencer.on_start_time(changed, now)
         block_size = hashed_block_size(self.page_size)
         for number, rank in enumerate(self.ranks, start=first):
             if reading.ranks:
@@ -231,17 +234,6 @@ class SidecarCore:
         except MalformedError:
             self.counts["malformed_engine_messages"] += 1
             return None
-
-    def _on_start_time(self, started_at: float, now: float) -> None:
-        changed = self._engine_started_at not in (None, started_at)
-        self._engine_started_at = started_at
-        for rank in self.ranks:
-            sequencer = rank.sequencer
-            if changed and sequencer.has_replay:
-                sequencer.suspect(now)
-            elif changed and sequencer.restarts == rank.restarts_at_reading:
-                sequencer.restart(now)
-            rank.restarts_at_reading = sequencer.restarts
 
     def _is_starting(self, now: float) -> bool:
         known = self._healthy is not None and all(rank.sequencer.settled for rank in self.ranks)

@@ -20,8 +20,6 @@ class Rank:
         self.debouncer = Debouncer()
         self.load = Load()
         self.capacity_blocks = 0
-        # The sequencer's count of restarts when the engine's start time was last read.
-        self.restarts_at_reading = 0
         self._silence = Silence()
 
     def on_reading(self, reading: RankReading, block_size: int, now: float) -> None:

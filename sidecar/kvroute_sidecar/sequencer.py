@@ -81,6 +81,8 @@ class Sequencer:
         self._held: deque[_Held] = deque()
         self._held_bytes = self._arrivals = 0
         self._suspect = False
+        # Whether the sequence began anew, and has not been interrupted, since the last start time.
+        self._just_began = False
         self._waiting_since = inf
         self._asked: _Asked | None = None
         self._ask_at = -inf if has_replay else inf
@@ -121,17 +123,27 @@ class Sequencer:
         self._ask_again(now)
         if not self.next_seq:
             return
+        self._just_began = False
         if self._without_replay:
             self._doubt("the engine's events were interrupted")
         else:
             self._suspect = True
             self._waiting_since = min(self._waiting_since, now)
 
+    def on_start_time(self, changed: bool, now: float) -> None:
+        """The engine's start time was read. Its events may have told of the restart already."""
+        if changed and self.has_replay:
+            self.suspect(now)
+        elif changed and not self._just_began:
+            self.restart(now)
+        self._just_began = False
+
     def restart(self, now: float) -> None:
         if self.next_seq:
             log.info("the engine of %s has restarted", self.cache.batcher.worker)
             self._counts["engine_restarts"] += 1
         self.restarts += 1
+        self._just_began = True
         self.next_seq, self.fallback, self._suspect = 0, None, False
         self._fingerprints.clear()
         self.cache.restart()
@@ -269,6 +281,7 @@ class Sequencer:
     def _apply(self, payload: bytes) -> None:
         if not self.next_seq:
             self.cache.begin()
+            self._just_began = True
         self.next_seq += 1
         self._fingerprints.append(xxh3_64_intdigest(payload))
         self._counts["batches"] += 1

@@ -109,15 +109,17 @@ def test_without_replay_a_new_start_time_empties_an_idle_engine():
     wired = Wired()
     wired.core.on_reading(reading(started_at=1.0), wired.now)
     wired.publish(stored([1], HOT[:4]))
+    wired.core.on_interruption(0, wired.now)
     wired.core.on_reading(reading(started_at=2.0), wired.now)
     wired.advance(1)
     assert wired.blocks() == 0 and wired.is_complete
 
 
-def test_without_replay_a_restart_seen_in_the_events_is_not_repeated_for_its_start_time():
+@pytest.mark.parametrize("old_prompt", [HOT, []])
+def test_without_replay_a_new_start_time_keeps_what_the_new_process_has_sent(old_prompt):
     wired, engine = Wired(), new_engine(seed=1)
     wired.core.on_reading(reading(started_at=1.0), wired.now)
-    wired.feed(new_engine().run(HOT))
+    wired.feed(new_engine().run(old_prompt))
     wired.feed(engine.run(prompt(1)))
     wired.core.on_reading(reading(started_at=2.0), wired.now)
     wired.advance(1)
