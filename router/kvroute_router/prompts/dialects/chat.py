@@ -84,8 +84,8 @@ def render_chat(
     )
 
 
-def mark_end(message: Json) -> Json:
-    """The message with a mark after its text, for `cut_at_end` to find."""
+def _mark_end(message: Json) -> Json:
+    """The message with a mark after its text, for `_cut_at_end` to find."""
     content = message["content"]
     if isinstance(content, str):
         return message | {"content": f"{content}{_END_MARK} "}
@@ -95,9 +95,30 @@ def mark_end(message: Json) -> Json:
     return message | {"content": parts}
 
 
-def cut_at_end(text: str) -> str:
+def _cut_at_end(text: str) -> str:
     """Leaves the marked message open. A template that trimmed the mark would trim the text."""
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
         raise PromptError("invalid_request", "the chat template drops the message to continue")
     return before if after.startswith(" ") else before.rstrip()
+
+
+def apply_template(
+    template: ChatTemplate,
+    body: Json,
+    messages: list[Json],
+    tools: list[Json] | None,
+    arguments: Json,
+) -> Rendered:
+    """Renders as Transformers does, leaving the last message open if the request asks."""
+    if continued := body.get("continue_final_message"):
+        messages = [*messages[:-1], _mark_end(messages[-1])]
+    text = render_chat(
+        template,
+        messages,
+        arguments,
+        tools=tools,
+        documents=body.get("documents"),
+        add_generation_prompt=body.get("add_generation_prompt", True),
+    )
+    return Rendered(_cut_at_end(text) if continued else text)

@@ -33,15 +33,7 @@ def _tool(sent: Json) -> Json:
 
 def render(body: Json, template: ChatTemplate) -> Rendered:
     messages = [_message(sent) for sent in body["messages"]]
-    if continued := body.get("continue_final_message"):
-        messages[-1] = chat.mark_end(messages[-1])
-    tools = body.get("tools")
-    text = chat.render_chat(
-        template,
-        messages,
-        body.get("chat_template_kwargs") or {},
-        tools=None if tools is None else [_tool(tool) for tool in tools],
-        documents=body.get("documents"),
-        add_generation_prompt=body.get("add_generation_prompt", True),
+    tools = None if body.get("tools") is None else [_tool(tool) for tool in body["tools"]]
+    return chat.apply_template(
+        template, body, messages, tools, body.get("chat_template_kwargs") or {}
     )
-    return Rendered(chat.cut_at_end(text) if continued else text)

@@ -109,15 +109,5 @@ def render(body: Json, template: ChatTemplate) -> Rendered:
     messages = [_message(sent, template.vllm_passes_parts) for sent in body["messages"]]
     if not template.knows_developer_role and "developer" in [m["role"] for m in messages]:
         messages = _developer_as_system(messages)
-    if continued := body.get("continue_final_message"):
-        messages[-1] = chat.mark_end(messages[-1])
-    tools = body.get("tools")
-    text = chat.render_chat(
-        template,
-        messages,
-        template_arguments(body),
-        tools=None if tools is None else [_tool(tool) for tool in tools],
-        documents=body.get("documents"),
-        add_generation_prompt=body.get("add_generation_prompt", True),
-    )
-    return Rendered(chat.cut_at_end(text) if continued else text)
+    tools = None if body.get("tools") is None else [_tool(tool) for tool in body["tools"]]
+    return chat.apply_template(template, body, messages, tools, template_arguments(body))
