@@ -4,10 +4,9 @@ import uvloop
 from support.proxied import Proxied
 
 
-@pytest.fixture
-def event_loop_policy():
+def pytest_asyncio_loop_factories():
     """The router runs on uvloop, whose transports differ from asyncio's in their details."""
-    return uvloop.EventLoopPolicy()
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture

@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import time
 
 import aiohttp
 import openai
 import pytest
 
-from kvroute_router.proxy import forwarder
+from kvroute_router.proxy import exchange, forwarder
 from kvroute_router.routing.settings import RoutingSettings
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
@@ -198,7 +199,9 @@ async def test_a_stream_that_stalls_times_out(proxy):
     assert b'"code":"engine_timeout"' in (await proxy.post(STREAM)).data
 
 
-async def test_requests_leave_a_frozen_worker_once_it_is_known_to_be_down(proxy):
+async def test_requests_leave_a_frozen_worker_once_it_is_known_to_be_down(proxy, monkeypatch):
+    monkeypatch.setattr(exchange, "DOWN_GRACE_SECONDS", 0.1)
+
     async def freezes(call):
         await (hanging(chat_event("a")) if call.json.get("stream") else hanging())(call)
 
@@ -209,6 +212,22 @@ async def test_requests_leave_a_frozen_worker_once_it_is_known_to_be_down(proxy)
     waiting, streaming = await requests
     assert (waiting.status, waiting.headers["x-kvroute-worker"]) == (200, "w1")
     assert b"stopped answering" in streaming.data
+
+
+async def test_a_worker_that_misses_health_checks_but_still_sends_keeps_its_requests(proxy):
+    await proxy.start(hanging(), answer)
+    requests = asyncio.gather(proxy.post(HELLO), proxy.post(STREAM))
+    await until(lambda: len(proxy.engines[0].calls) == 2, "both requests to arrive")
+    proxy.report("w0", state="unhealthy")
+    await until(lambda: proxy.fleet.workers["w0"].is_down, "the worker to be down")
+    engines = proxy.server._engines
+    for minutes in range(3):
+        for relay in engines.open:
+            relay.is_flowing = relay.call.route.is_streaming
+        engines.check(time.monotonic() + 60 * minutes)
+    for call in proxy.engines[0].calls:
+        await answer(call)
+    assert [response.headers["x-kvroute-worker"] for response in await requests] == ["w0", "w0"]
 
 
 @pytest.mark.parametrize(

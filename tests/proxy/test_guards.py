@@ -111,9 +111,12 @@ async def test_bodies_share_a_budget_that_streams_give_back(proxy):
 
 @pytest.mark.parametrize("sent_bytes", [20, -5], ids=["head", "body"])
 async def test_a_slow_upload_is_refused(proxy, sent_bytes):
-    await proxy.start(answer, upload_timeout_seconds=0.3)
+    await proxy.start(answer, upload_timeout_seconds=0.01)
     assert refusal(await proxy.exchange(raw_post(HELLO)[:sent_bytes])) == (408, "upload_timeout")
+    behind_another = await proxy.exchange(raw_post(HELLO, headers=b"") + raw_post(HELLO)[:-5])
+    assert b"upload_timeout" in behind_another
     assert await proxy.exchange(b"") == b""
+    assert proxy.metric("refusals_total", code="upload_timeout") == 2
 
 
 async def test_connections_beyond_the_limit_are_refused_until_one_closes(proxy):

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import threading
 from pathlib import Path
 
 import pytest
 
+from kvroute_router.prompts import PromptEncoder
 from kvroute_router.routing.lease import Lease
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
@@ -294,6 +296,25 @@ async def test_optional_headers_reach_routing(proxy):
     assert len({response.headers["x-kvroute-worker"] for response in answers}) == 1
     other = await proxy.post(HELLO, headers={**session, "x-kvroute-tenant": "u"})
     assert other.headers["x-kvroute-worker"] != answers[0].headers["x-kvroute-worker"]
+
+
+async def test_others_are_served_while_a_long_prompt_is_being_tokenized(proxy, monkeypatch):
+    await proxy.start(answer)
+    started, may_finish, encode = threading.Event(), threading.Event(), PromptEncoder.encode
+
+    def slow_encode(encoder, path, body, engine):
+        if "prompt" in body:
+            started.set()
+            may_finish.wait(30)
+        return encode(encoder, path, body, engine)
+
+    monkeypatch.setattr(PromptEncoder, "encode", slow_encode)
+    long = asyncio.create_task(proxy.post({"prompt": " word" * 30_000}, "/v1/completions"))
+    await until(started.is_set, "tokenizing to start")
+    assert (await proxy.post(STREAM)).data.endswith(DONE)
+    assert len(proxy.engines[0].calls) == 1
+    may_finish.set()
+    assert (await long).status == 200
 
 
 async def test_a_request_that_cannot_be_tokenized_is_served_and_counted(proxy):

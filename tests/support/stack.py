@@ -1,6 +1,8 @@
 """A whole pool as real processes: nats-server, mockers with their sidecars, and routers."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +28,11 @@ class Router:
     url: str
     admin_url: str
     process: Process
+
+
+def memory_mib(process, field="VmRSS"):
+    status = Path(f"/proc/{process.popen.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 
 class Stack:
@@ -64,6 +71,13 @@ class Stack:
         self.workers.append(Worker(name, url, mocker, sidecar))
         return self.workers[-1]
 
+    def add_engine(self, *flags, engine="vllm"):
+        """A mocker outside the pool, to compare answers with."""
+        port = free_port()
+        arguments = ["--model", MODEL, "--port", port, "--engine", engine, *flags]
+        mocker = self.processes.kvroute("mocker", *arguments)
+        return Worker("alone", f"http://127.0.0.1:{port}", mocker, None)
+
     def add_router(self, *flags):
         port, admin_port = free_port(), free_port()
         ports = ["--port", port, "--admin-port", admin_port]
@@ -96,6 +110,28 @@ class Stack:
     async def route(self, router, body):
         async with self.http.post(f"{router.admin_url}/route", json=body) as response:
             return await response.json()
+
+    async def engine_stats(self, worker):
+        async with self.http.get(f"{worker.url}/mocker/stats") as response:
+            return await response.json()
+
+    async def settled(self, workers=None):
+        """Waits until no router counts a request, and no engine holds one or any of its blocks."""
+        gauges = ("in_flight_requests", "queued_requests", "queued_tokens")
+        gauges += ("worker_active_requests", "worker_queued_prefill_tokens")
+        left = {}
+
+        async def is_idle():
+            for router in self.routers:
+                for name in gauges:
+                    left[router.url, name] = await self.metric(router.admin_url, f"kvroute_{name}")
+            for worker in workers or self.workers:
+                stats = await self.engine_stats(worker)
+                for name in ("requests_in_flight", "used_blocks", "held_blocks"):
+                    left[worker.id, name] = stats[name]
+            return not any(left.values())
+
+        await until(is_idle, left, timeout=60)
 
     async def samples(self, base_url):
         async with self.http.get(f"{base_url}/metrics") as response:

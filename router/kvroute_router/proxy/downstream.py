@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
+from kvroute_router.metrics import Metrics
 from kvroute_router.proxy.errors import ApiError
 from kvroute_router.proxy.settings import (
     CLIENT_KEEP_ALIVE_SECONDS,
@@ -56,6 +57,10 @@ class ClientConnection(web.RequestHandler):
         self._receiving_since: float | None = None
         self._stalled_since: float | None = None
 
+    def begin_request(self) -> None:
+        """Starts the clock for a request whose head came behind another one."""
+        self._receiving = True
+
     def begin_answer(self) -> None:
         """The request has arrived whole, or will not be read any further."""
         self._answering = True
@@ -92,6 +97,7 @@ class ClientConnection(web.RequestHandler):
 
     def refuse(self, error: ApiError) -> None:
         """Answers a request that was never parsed whole, and closes."""
+        self.listener.metrics.refusals.labels(error.code).inc()
         if not self.socket.is_closing():
             body = error.body
             framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
@@ -136,8 +142,11 @@ class ClientConnection(web.RequestHandler):
 class Listener(web.Server):
     """Makes client connections and counts them."""
 
-    def __init__(self, handler: Callable[[web.BaseRequest], Any], max_connections: int) -> None:
+    def __init__(
+        self, handler: Callable[[web.BaseRequest], Any], metrics: Metrics, max_connections: int
+    ) -> None:
         super().__init__(handler, handler_cancellation=True)
+        self.metrics = metrics
         self.clients: set[ClientConnection] = set()
         self.draining = False
         self._max_connections = max_connections
@@ -224,6 +233,11 @@ class Response:
             data, self._head = self._head + data, b""
         if not self._socket.is_closing():
             self._socket.write(data)
+
+    def send_more(self, data: bytes) -> None:
+        """`send` for the middle of a reply, which runs once for every token."""
+        if not self._socket.is_closing():
+            self._socket.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def close(self) -> web.StreamResponse:
         """What the handler returns. A reply that did not end is cut off, for the client to see."""

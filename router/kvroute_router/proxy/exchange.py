@@ -12,8 +12,9 @@ from kvroute_router.proxy.settings import MAX_EVENT_BYTES, ProxySettings
 from kvroute_router.proxy.upstream import ConnectionPool, EngineConnection, Headers, StaleConnection
 from kvroute_router.routing.lease import Lease
 
-# How long a worker that fails its health checks may say nothing. One that still sends is left be.
-DOWN_GRACE_SECONDS = 1.0
+# An overloaded engine can miss health checks too. So requests leave a worker that is down only
+# once it has sent nothing, to any of them, for this long.
+DOWN_GRACE_SECONDS = 3.0
 # Nothing checks the health of a worker that has left the pool.
 DEPARTED_GRACE_SECONDS = 60.0
 
@@ -27,12 +28,15 @@ class Engines:
         self.open: set[Exchange] = set()
 
     def check(self, now: float) -> None:
-        for exchange in list(self.open):
-            # A healthy stream costs no more than this, however many there are.
+        quiet, sending = [], set()
+        for exchange in self.open:
             if exchange.is_flowing:
                 exchange.is_flowing, exchange.quiet_since = False, now
+                sending.add(exchange.lease.worker)
             else:
-                exchange.check(now)
+                quiet.append(exchange)
+        for exchange in quiet:
+            exchange.check(now, exchange.lease.worker in sending)
 
 
 class Exchange:
@@ -104,10 +108,11 @@ class Exchange:
         if self._done is not None and not self._done.done():
             self._done.set_exception(failure)
 
-    def check(self, now: float) -> None:
+    def check(self, now: float, is_worker_sending: bool) -> None:
         """Gives up on an engine that has been quiet for too long, or is known to be down."""
         lease = self.lease
-        self._down_since = (self._down_since or now) if lease.worker.is_down else None
+        is_down = lease.worker.is_down and not is_worker_sending
+        self._down_since = (self._down_since or now) if is_down else None
         quiet_seconds = now - self.quiet_since
         patience_seconds, awaited = self._patience()
         if self._down_since and min(quiet_seconds, now - self._down_since) >= DOWN_GRACE_SECONDS:

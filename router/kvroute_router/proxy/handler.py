@@ -89,6 +89,7 @@ class Handler:
     async def _receive(self, request: web.BaseRequest, call: Call) -> bool:
         """Reads and checks the request. Returns False if the router has answered it itself."""
         connection, metrics = call.response.connection, self._dispatcher.metrics
+        connection.begin_request()
         try:
             try:
                 # A client that sends requests and reads no replies must not pile them up here.

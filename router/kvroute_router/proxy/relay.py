@@ -51,19 +51,20 @@ class Relay(Exchange):
 
     def on_body(self, data: bytes, last: bool) -> None:
         tally = self._tally
+        if self._is_steady and tally and not last and not self.held and data[-2:] == b"\n\n":
+            self._response.send_more(data)
+            self._count(tally, data)
+            return
         if last:
             # The connection is back in the pool, and no longer this request's to pause or close.
             self._connection = self._response.connection.source = None
         if tally is None:
             self._on_plain_body(data, last)
-        elif self._is_steady and not last and not self.held and data.endswith(b"\n\n"):
-            self._response.send(data)
-            self._count(tally, data)
-        else:
-            try:
-                self._on_stream_body(tally, data, last)
-            except EngineFailure as failure:
-                self.fail(failure)
+            return
+        try:
+            self._on_stream_body(tally, data, last)
+        except EngineFailure as failure:
+            self.fail(failure)
 
     def fail(self, failure: Exception) -> None:
         if self.has_sent_end_marker:
@@ -72,7 +73,7 @@ class Relay(Exchange):
         else:
             super().fail(failure)
 
-    def check(self, now: float) -> None:
+    def check(self, now: float, is_worker_sending: bool) -> None:
         if self._response.connection.writing_paused:
             self.quiet_since = now
         elif (
@@ -80,7 +81,7 @@ class Relay(Exchange):
         ):
             self._begin()
             self._response.send(b"")
-        super().check(now)
+        super().check(now, is_worker_sending)
 
     def _patience(self) -> tuple[float, str]:
         if self._is_long_reply or (self._tally and self._tally.events):
@@ -90,7 +91,7 @@ class Relay(Exchange):
     def _count(self, tally: StreamTally, events: bytes) -> None:
         self.is_flowing = True
         tally.tail.append(events)
-        tally.events += sse.count(events)
+        tally.events += events.count(b"\n\n") or sse.count(events)
         if tally.events >= self.lease.next_block_at:
             self.lease.output(tally.events, time.monotonic())
 

@@ -38,6 +38,7 @@ class PublicServer:
         if not key.isprintable():
             raise UserError("--engine-api-key holds a line break or another control character")
         self._settings = settings
+        self._metrics = dispatcher.metrics
         self._credentials = Credentials(settings)
         self._engines = Engines(settings)
         self._handler = Handler(self._engines, self._credentials, dispatcher, prompt_service)
@@ -53,7 +54,7 @@ class PublicServer:
                 raise UserError("--otlp-endpoint needs `pip install kvroute[otel]`") from error
             self._handler.tracing = Tracing(endpoint)
         _raise_file_limit()
-        listener = Listener(self._handler.handle, self._settings.max_connections)
+        listener = Listener(self._handler.handle, self._metrics, self._settings.max_connections)
         self._runner = web.ServerRunner(listener, shutdown_timeout=_LAST_WORDS_SECONDS)
         port = await listen(self._runner, host, port, self._credentials.server_tls())
         self._listener = listener
