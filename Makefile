@@ -36,6 +36,10 @@ e2e: .venv/dev-installed
 e2e-full: .venv/dev-installed
 	e2e/run.sh full
 
+e2e-vllm: .venv/dev-installed programs
+	PYTHON=$(PYTHON) e2e/vllm/install.sh
+	$(BIN)/pytest -s e2e/vllm
+
 # TRACE names a Mooncake-format trace, and BENCH picks groups of rows.
 bench: .venv/dev-installed programs
 	$(BIN)/python -m benchmarks $(if $(TRACE),--trace $(TRACE)) $(BENCH)
