@@ -43,6 +43,9 @@ SAVED_FORMS = {
     "CRLF": jsonl(ROWS, "\r\n"),
     "CR": jsonl(ROWS, "\r"),
     "blank lines": "\n" + jsonl(ROWS, "\n  \n\n"),
+    "comments": "# from staging\n" + jsonl(ROWS),
+    "trailing commas": jsonl(ROWS, ",\n"),
+    "NaN in another key": [{**row, "latency": float("nan")} for row in ROWS],
     "no last newline": jsonl(ROWS).rstrip(),
     "UTF-16": jsonl(ROWS, "\r\n").encode("utf-16"),
     "UTF-16 with no mark": jsonl(ROWS).encode("utf-16-be"),
@@ -73,7 +76,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(load, form):
     [
         ('{"timestamp": 1', "one JSON object a line"),
         ("[1, 2]", "one JSON object a line"),
-        ('{"a":' * 100_000, "one JSON object a line"),
+        ('{"a":' * 100_000, "nested too deeply"),
         ('{"timestamp": 1}', "expected input_length"),
         ('{"timestamp": 1, "input_length": 5, "hash_ids": [1]}', "output_length"),
         (json.dumps({**ROWS[0], "input_length": -4}), "input_length"),

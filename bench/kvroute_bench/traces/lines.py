@@ -19,7 +19,7 @@ _PADDING = " \t\r\n\ufeff\x1a\xa0"
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Skips blank lines. Bytes that are not text come through as lone surrogates."""
+    """Skips blank lines and comments. Bytes that are not text come through as lone surrogates."""
     try:
         with path.open("rb") as raw:
             binary = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
@@ -38,5 +38,5 @@ def _lines(text: io.TextIOBase, path: Path) -> Iterator[tuple[int, str]]:
             return
         if len(line) > MAX_LINE_CHARACTERS:
             raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters long")
-        if line := line.strip(_PADDING):
+        if (line := line.strip(_PADDING)) and not line.startswith(("#", "//")):
             yield number, line

@@ -1,5 +1,6 @@
 """Reads JSON Lines: rows in Mooncake's format, or a log of OpenAI requests."""
 
+import json
 import logging
 import math
 from datetime import UTC, datetime
@@ -50,7 +51,7 @@ def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
         try:
             request = parser.parse(_decode(line))._replace(line=number)
             _check_against(requests, request)
-        except (ValueError, msgspec.MsgspecError) as error:
+        except (ValueError, OverflowError, msgspec.MsgspecError) as error:
             raise UserError(f"{path}, line {number}: {error}") from error
         requests.append(request)
     if not requests:
@@ -66,12 +67,21 @@ def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
 
 
 def _decode(line: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise ValueError("expected one JSON object a line; jq -c '.[]' converts an array")
     try:
-        row = msgspec.json.decode(line)
+        # Python's own loggers write NaN, which only Python's own parser takes.
+        row = json.loads(line.removesuffix(","), parse_constant=lambda _: None)
+        # Raises for bytes that were not text.
+        msgspec.json.encode(row)
     except UnicodeError:
         raise ValueError("not valid text; save the file as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"expected one JSON object a line ({error})") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"expected one JSON object a line ({error.msg}, column {error.colno})"
+        ) from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
     if not isinstance(row, dict):
         raise ValueError("expected one JSON object a line")
     return row
