@@ -156,6 +156,8 @@ class Worker:
             for _ in range((body.get("max_tokens") or body["max_completion_tokens"]) - 1):
                 await response.write(chunk)
                 await asyncio.sleep(self._pace.decode_seconds)
+            while self._pace.holds_streams_open:
+                await asyncio.sleep(self._pace.decode_seconds)
             await response.write_eof(_chunk(is_chat, "length") + b"data: [DONE]\n\n")
             return response
         finally:

@@ -15,6 +15,8 @@ class Pace(msgspec.Struct, frozen=True):
 
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    # While true, no stream sends its last token.
+    holds_streams_open: bool = False
 
 
 class Stats(msgspec.Struct):

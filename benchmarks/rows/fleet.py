@@ -1,12 +1,13 @@
 """The real router with 1,024 workers and 20 million blocks: ingest, stalls and upkeep."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from typing import NamedTuple
 
 from benchmarks.report import Row, scaling
 from benchmarks.rig import routers
-from benchmarks.rig.load import Vocabulary, chat, require_success
+from benchmarks.rig.load import Request, Vocabulary, chat, completion, require_success
 from benchmarks.rig.probe import observe
 from benchmarks.rig.processes import MIB, BenchmarkError, Rig, Setup, cpu_seconds, memory_bytes
 from benchmarks.rig.publishers import RUN_BLOCKS, Publisher, Publishers
@@ -35,11 +36,14 @@ class Costs(NamedTuple):
 class Trial:
     def __init__(self, rig: Rig, router: routers.Router, probe_port: int, pool: Publishers) -> None:
         self._rig, self._router, self._probe_port, self._pool = rig, router, probe_port, pool
+        self._idle_share = 0.0
 
     async def _cpu_seconds(self, work: Awaitable[object]) -> float:
-        before = cpu_seconds(self._router.pid)
+        """Beyond what the idle pool costs, once that is known."""
+        started, before = time.monotonic(), cpu_seconds(self._router.pid)
         await work
-        return cpu_seconds(self._router.pid) - before
+        upkeep_seconds = self._idle_share * (time.monotonic() - started)
+        return cpu_seconds(self._router.pid) - before - upkeep_seconds
 
     async def _stall_ms(self, work: Awaitable[object]) -> float:
         async with observe(self._probe_port, "stalls") as observed:
@@ -61,11 +65,11 @@ class Trial:
         if held != {each.name: each.blocks for each in self._pool.members}:
             raise BenchmarkError("the router's index is not that of the workers")
 
-    async def _ingest_seconds(self, per_second: int, blocks_each_way: int) -> float:
+    async def _ingest_seconds(self, per_second: int) -> float:
         """CPU per message, heartbeats included."""
         snapshots = sum(each.snapshots_served for each in self._pool.members)
         before = cpu_seconds(self._router.pid)
-        await self._pool.turn_over(per_second * SECONDS, per_second, blocks_each_way)
+        await self._pool.turn_over(per_second * SECONDS, per_second, RUN_BLOCKS)
         await asyncio.sleep(SETTLE_SECONDS)
         seconds = cpu_seconds(self._router.pid) - before
         await self._require_in_sync()
@@ -73,9 +77,7 @@ class Trial:
             raise BenchmarkError("the router lost deltas, and fetched snapshots instead")
         return seconds / (per_second * SECONDS)
 
-    async def _chats(self, count: int, tokens: int, concurrency: int) -> None:
-        words = Vocabulary(self._rig.peers.model)
-        requests = [chat(words.text(tokens)) for _ in range(count)]
+    async def _send(self, requests: list[Request], concurrency: int) -> None:
         require_success(await self._router.client.closed_loop(requests, concurrency))
 
     async def _scrape(self) -> None:
@@ -94,23 +96,28 @@ class Trial:
         stalls["loading a snapshot of 1M blocks"] = await self._stall_ms(self._join([large]))
         await self._require_in_sync()
         stalls["dropping that worker"] = await self._stall_ms(self._drop(large))
-        idle_seconds = await self._cpu_seconds(asyncio.sleep(SECONDS))
-        delta_seconds = await self._ingest_seconds(MESSAGES_PER_SECOND // divisor, RUN_BLOCKS)
-        small_seconds = await self._ingest_seconds(MESSAGES_PER_SECOND, SMALL_DELTA_BLOCKS)
-        await self._chats(200, 20, 16)
-        short_seconds = await self._cpu_seconds(self._chats(1500, 20, 16)) / 1500
-        tokens = LONG_PROMPT_TOKENS // divisor
-        stalls["taking 128k-token prompts"] = await self._stall_ms(self._chats(10, tokens, 1))
-        long_seconds = await self._cpu_seconds(self._chats(10, tokens, 1)) / 10
+        self._idle_share = await self._cpu_seconds(asyncio.sleep(SECONDS)) / SECONDS
+        delta_seconds = await self._ingest_seconds(MESSAGES_PER_SECOND // divisor)
+        messages = MESSAGES_PER_SECOND * SECONDS
+        small_deltas = self._pool.turn_over(messages, MESSAGES_PER_SECOND, SMALL_DELTA_BLOCKS)
+        small_seconds = await self._cpu_seconds(small_deltas) / messages
+        # Shorter than a block, since these workers would never report the prompt's blocks.
+        short = [completion(" hello")] * 1500
+        await self._send(short[:200], 16)
+        short_seconds = await self._cpu_seconds(self._send(short, 16)) / len(short)
+        words, tokens = Vocabulary(self._rig.peers.model), LONG_PROMPT_TOKENS // divisor
+        long = [chat(words.text(tokens)) for _ in range(20)]
+        stalls["taking 128k-token prompts"] = await self._stall_ms(self._send(long[:10], 1))
+        long_seconds = await self._cpu_seconds(self._send(long[10:], 1)) / 10
         return Costs(
             stalls_ms=stalls,
             admin_stall_ms=await self._stall_ms(self._scrape()),
             snapshot_ns=snapshot_seconds / sum(each.blocks for each in members) * 1e9,
             ingest_ns=delta_seconds / (2 * RUN_BLOCKS) * 1e9,
-            small_delta_us=(small_seconds - idle_seconds / MESSAGES_PER_SECOND / SECONDS) * 1e6,
+            small_delta_us=small_seconds * 1e6,
             long_prompt_ns=long_seconds / tokens * 1e9,
             short_request_us=short_seconds * 1e6,
-            idle_share=idle_seconds / SECONDS,
+            idle_share=self._idle_share,
             memory_mib=memory / MIB,
         )
 

@@ -114,7 +114,8 @@ async def _compare(
             f"Mean TTFT at the client, {what}",
             *("ms", ours.ttft_ms, ttft_limit, False, fastest, theirs[fastest].ttft_ms),
             f"workers' part {ours.workers_ttft_ms:.0f} and {theirs[fastest].workers_ttft_ms:.0f}"
-            f" ms; {slowest}: {theirs[slowest].ttft_ms:.0f} ms",
+            f" ms; {slowest}: {theirs[slowest].ttft_ms:.0f} ms,"
+            f" workers' part {theirs[slowest].workers_ttft_ms:.0f}",
         ),
         Row(
             f"Hit rate, {what}",

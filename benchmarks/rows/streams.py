@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from benchmarks.report import Row, scaling
 from benchmarks.rig import routers
-from benchmarks.rig.load import Vocabulary, chat
-from benchmarks.rig.processes import MIB, BenchmarkError, Rig, Setup, cpu_seconds, memory_bytes
+from benchmarks.rig.load import Answer, Vocabulary, chat
+from benchmarks.rig.processes import MIB, Rig, Setup, cpu_seconds, memory_bytes
 from benchmarks.rig.workers import Pace, set_pace, start_workers, total_stats
 
 STREAMS, WORKERS = 5000, 4
-PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_SECONDS, RAMP_SECONDS = 200, 16, 1.0, 8
+PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_SECONDS, BURST = 200, 16, 1.0, 100
 
 
 class Costs(NamedTuple):
@@ -26,18 +26,22 @@ async def _costs(setup: Setup, streams: int) -> Costs:
     async with Rig(setup, f"{streams}-streams") as rig:
         engines = await start_workers(rig, WORKERS)
         router = await routers.kvroute(rig, engines)
-        await set_pace(rig, engines, Pace(decode_seconds=TOKEN_SECONDS))
+        await set_pace(rig, engines, Pace(decode_seconds=TOKEN_SECONDS, holds_streams_open=True))
         idle_bytes, before = memory_bytes(router.pid), cpu_seconds(router.pid)
-        load = asyncio.create_task(router.client.closed_loop(requests, streams, RAMP_SECONDS))
-        most_open = open_bytes = 0
-        while not load.done():
-            most_open = max(most_open, (await total_stats(rig, engines)).active_requests)
-            open_bytes = max(open_bytes, memory_bytes(router.pid))
-            await asyncio.wait([load], timeout=0.5)
+        sent: list[asyncio.Task[Answer]] = []
+
+        async def all_are_open() -> bool:
+            return (await total_stats(rig, engines)).active_requests == len(sent)
+
+        for start in range(0, streams, BURST):
+            burst = requests[start : start + BURST]
+            sent += [asyncio.create_task(router.client.send(request)) for request in burst]
+            await rig.until(all_are_open, f"{len(sent)} streams to be open at once")
+        open_bytes = memory_bytes(router.pid)
+        await set_pace(rig, engines, Pace(decode_seconds=TOKEN_SECONDS))
+        answers = await asyncio.gather(*sent)
         seconds, peak_bytes = cpu_seconds(router.pid) - before, memory_bytes(router.pid, "VmHWM")
-    complete = sum(not each.failure and each.events == OUTPUT_TOKENS for each in load.result())
-    if most_open < complete:
-        raise BenchmarkError(f"only {most_open} of {streams} streams were open at once")
+    complete = sum(not each.failure and each.events == OUTPUT_TOKENS for each in answers)
     kib_per_stream = (open_bytes - idle_bytes) / streams / 1024
     return Costs(complete, peak_bytes / MIB, kib_per_stream, seconds / streams * 1e3)
 
