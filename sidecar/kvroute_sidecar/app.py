@@ -12,7 +12,6 @@ from kvroute_common import wire
 from kvroute_common.bus import Bus, BusError
 from kvroute_common.serving import listen
 from kvroute_common.subjects import Subjects
-from kvroute_sidecar.batcher import WINDOW_SECONDS
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.files import Checkpointer, prepare_folder, watch_drain_files
@@ -24,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # The event loop's timers count whole milliseconds.
 TIMER_SLACK_SECONDS = 0.001
+# Heartbeats and replays also wait while the sidecar rests after a delta.
+MAX_REST_SECONDS = 0.05
 
 
 async def run_sidecar(config: SidecarConfig, bus: Bus, stop: asyncio.Event) -> None:
@@ -96,7 +97,8 @@ class Sidecar:
             elif any(isinstance(message, wire.Delta) for message in messages):
                 poller.on_activity()
                 # Nothing more would be sent within the window, and each wake-up has its price.
-                await asyncio.sleep(WINDOW_SECONDS + TIMER_SLACK_SECONDS)
+                rest_seconds = min(self._config.batch_window_seconds, MAX_REST_SECONDS)
+                await asyncio.sleep(rest_seconds + TIMER_SLACK_SECONDS)
             else:
                 wait_seconds = core.due_at - time.monotonic() + TIMER_SLACK_SECONDS
                 timer = loop.call_later(wait_seconds, self._woken.set)

@@ -9,7 +9,6 @@ from operator import xor
 from kvroute_common.hashing import pack_hashes
 from kvroute_common.wire import HASH_BYTES, Delta, Tier, TierDigest
 
-WINDOW_SECONDS = 0.02
 # A router applies this many in about a millisecond.
 MAX_BLOCKS = 8192
 # Room for a message's other fields, the worker's name included.
@@ -27,7 +26,8 @@ class Batcher:
     names a block twice and the order within it does not matter.
     """
 
-    def __init__(self, worker: str, rank: int, epoch: int) -> None:
+    def __init__(self, worker: str, rank: int, epoch: int, window_seconds: float) -> None:
+        self._window_seconds = window_seconds
         self.worker, self.rank, self.epoch = worker, rank, epoch
         self.seq = 0
         self.max_blocks = MAX_BLOCKS
@@ -59,7 +59,7 @@ class Batcher:
         if self._ready:
             return -inf
         pending = self._cleared or self._stored or self._removed
-        return self._flushed_at + WINDOW_SECONDS if pending else inf
+        return self._flushed_at + self._window_seconds if pending else inf
 
     @property
     def digests(self) -> tuple[TierDigest, ...]:

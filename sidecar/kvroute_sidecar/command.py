@@ -56,6 +56,12 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     default=SidecarConfig.bootstrap_port,
     help="An SGLang prefill worker's --disaggregation-bootstrap-port.",
 )
+@click.option(
+    "--batch-window-ms",
+    type=click.IntRange(1, 500),
+    default=round(SidecarConfig.batch_window_seconds * 1000),
+    help="Send a rank's cache changes at most this often. Raise it in a very large pool.",
+)
 @click.option("--state-dir", type=_FOLDER, help="Keep a checkpoint here, to outlive a restart.")
 @click.option(
     "--drain-dir",
@@ -72,7 +78,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--host", default="127.0.0.1", help="Address for /healthz, /readyz and /metrics.")
 @click.option("--port", type=click.IntRange(0, 65535), default=9100, help="Their port.")
 @nats_options
-def command(bus: Bus, supervise: bool, **settings: Any) -> None:
+def command(bus: Bus, supervise: bool, batch_window_ms: int, **settings: Any) -> None:
     """Mirror one engine's KV cache and load, and publish them to routers over NATS.
 
     The sidecar, its engine and NATS can start in any order.
@@ -83,7 +89,7 @@ def command(bus: Bus, supervise: bool, **settings: Any) -> None:
           --events tcp://127.0.0.1:5557 --replay tcp://127.0.0.1:5657 --state-dir state
       kvroute sidecar --pool qwen --engine trtllm --engine-url http://127.0.0.1:8000
     """
-    config = SidecarConfig(**settings)
+    config = SidecarConfig(batch_window_seconds=batch_window_ms / 1000, **settings)
     supervisor = os.environ.get(SUPERVISOR_VARIABLE)
     if supervise and not supervisor:
         become_supervisor(click.get_current_context().meta.get("log_format", "text"))

@@ -28,6 +28,7 @@ class SidecarConfig:
     dp_size: int | None = None
     role: Role = "both"
     bootstrap_port: int = 8998
+    batch_window_seconds: float = 0.02
     state_dir: Path | None = None
     drain_dir: Path | None = None
     drain_seconds: float = 300.0

@@ -57,6 +57,7 @@ class SidecarCore:
         self._flushed: list[WorkerMessage] = []
         self._reading = Reading()
         self._read_at = -inf
+        self._no_load_since = inf
         self._engine_started_at: float | None = None
         self._healthy: bool | None = None
         self._healthy_since = inf
@@ -130,6 +131,7 @@ class SidecarCore:
         first = min(reading.ranks) if lists_all_ranks else 0
         size = self.config.dp_size or max(reading.ranks, default=0) - first + 1
         self._resize(size if lists_all_ranks else max(size, len(self.ranks)))
+        self._no_load_since = inf if reading.ranks else min(self._no_load_since, now)
         if reading.started_at is not None:
             changed = self._engine_started_at not in (None, reading.started_at)
             self._engine_started_at = reading.started_at
@@ -225,7 +227,7 @@ class SidecarCore:
         config = self.config
         decode = trtllm.decode_event if config.polls_events else batches.decode_batch
         for number in range(len(self.ranks), size):
-            batcher = Batcher(config.worker_id, number, self._epoch)
+            batcher = Batcher(config.worker_id, number, self._epoch, config.batch_window_seconds)
             self.ranks.append(Rank(batcher, decode, bool(config.replay), self.counts))
 
     def _split(self, frames: Sequence[bytes], is_reply: bool) -> tuple[int, bytes] | None:
@@ -300,8 +302,7 @@ class SidecarCore:
                 return found
         # An idle TensorRT-LLM has no figures, so only an engine that has run is suspected.
         has_run = any(rank.sequencer.next_seq > 1 for rank in self.ranks)
-        unread = all(rank.load == Load() for rank in self.ranks)
-        if has_run and unread and now - self._healthy_since > NO_LOAD_SECONDS:
+        if has_run and now - max(self._no_load_since, self._healthy_since) > NO_LOAD_SECONDS:
             return f"the engine reports no load: {adapter.load_hint}"
         return ""
 

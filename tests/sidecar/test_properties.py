@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvroute_common import wire
-from kvroute_sidecar.batcher import ENVELOPE_BYTES, WINDOW_SECONDS
+from kvroute_sidecar.batcher import ENVELOPE_BYTES
 from support.engine_model import RankModel
-from support.wired import Wired
+from support.wired import WINDOW_SECONDS, Wired
 
 # Few words, so that prompts share prefixes and branch anywhere.
 WORDS = st.sampled_from([[1], [2, 3, 4], [5] * 8, [6] * 13])

@@ -5,10 +5,10 @@ import pytest
 from kvroute_common import wire
 from kvroute_common.wire import Delta, Heartbeat, Load, SnapshotPage, SnapshotRequest, Tier
 from kvroute_sidecar import snapshots
-from kvroute_sidecar.batcher import ENVELOPE_BYTES, MAX_BLOCKS, WINDOW_SECONDS
+from kvroute_sidecar.batcher import ENVELOPE_BYTES, MAX_BLOCKS
 from kvroute_sidecar.debouncer import MAX_WAIT_SECONDS, SETTLE_SECONDS, Debouncer
 from kvroute_sidecar.engines.base import Description, RankReading, Reading
-from support.wired import Wired, removed, stored
+from support.wired import WINDOW_SECONDS, Wired, removed, stored
 
 
 def block(number, **fields):
@@ -19,14 +19,17 @@ def shapes(wired):
     return [(d.seq, len(d.removed) // 8, len(d.stored) // 8) for d in wired.of_type(Delta)]
 
 
-def test_the_first_event_goes_at_once_and_later_ones_merge_for_a_window():
-    wired = Wired()
+@pytest.mark.parametrize("window", [WINDOW_SECONDS, 0.2])
+def test_the_first_event_goes_at_once_and_later_ones_merge_for_a_window(window):
+    wired = Wired(batch_window_seconds=window)
+    # Learning the block size brings a heartbeat forward, which would flush.
+    report(wired)
     wired.publish(block(1), wait=0)
     assert shapes(wired) == [(1, 0, 1)]
     for event in (block(2), removed([1]), block(3)):
-        wired.publish(event, wait=WINDOW_SECONDS / 4)
+        wired.publish(event, wait=window / 4)
     assert len(shapes(wired)) == 1
-    wired.advance(WINDOW_SECONDS / 2)
+    wired.advance(window / 2)
     assert shapes(wired) == [(1, 0, 1), (2, 1, 2)]
 
 
@@ -116,6 +119,22 @@ def test_ranks_are_learned_from_the_engine_and_a_misfit_is_named(settings, cause
     wired.advance(1)
     assert len(wired.heartbeat.ranks) == settings.get("dp_size", 2)
     assert cause in wired.heartbeat.problem and bool(cause) == bool(wired.heartbeat.problem)
+
+
+def test_missing_load_is_a_problem_only_when_a_healthy_engine_keeps_answering_without_it():
+    wired = Wired()
+    for number in range(3):
+        wired.publish(block(number))
+    report(wired, Load(running_requests=0))
+    wired.advance(30)
+    report(wired)
+    wired.advance(5)
+    assert not wired.heartbeat.problem
+    wired.advance(12)
+    assert "--disable-log-stats" in wired.heartbeat.problem
+    wired.core.on_health(False, wired.now)
+    wired.advance(1)
+    assert not wired.heartbeat.problem
 
 
 def test_an_engine_that_comes_back_with_fewer_ranks_loses_the_others():

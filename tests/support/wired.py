@@ -22,6 +22,7 @@ from kvroute_sidecar.engines.base import Description
 from support.engine_model import frames, held
 
 DATA = Path(__file__).parent.parent / "data"
+WINDOW_SECONDS = SidecarConfig.batch_window_seconds
 EVENTS, REPLAY = "tcp://127.0.0.1:5557", "tcp://127.0.0.1:5657"
 
 
