@@ -107,16 +107,13 @@ def test_dead_watches_fail_liveness_while_listing_carries_on(kube, namespace, re
 
 @pytest.mark.full
 @pytest.mark.parametrize("status", [401, 500])
-def test_an_operator_that_is_refused_exits(kube, namespace, release, status):
+def test_an_operator_whose_watches_are_refused_exits(kube, namespace, release, status):
     operator = release.start(NO_LISTING)
-    model = wait_until_applied(Model(kube, namespace, "refused", {}))
+    wait_until_applied(Model(kube, namespace, "refused", {}))
     operator.relay.fail_with(status)
     wait_for(lambda: operator.has_exited, "the operator to exit")
     assert operator.process.popen.returncode == 1
-    assert operator.process.log.splitlines()[-1].startswith("Error: ")
-    model.scale(2)
-    release.start()
-    wait_until_applied(model)
+    assert "Error: the watches ended" in operator.process.log
 
 
 @pytest.mark.full

@@ -71,6 +71,14 @@ def run_pods(model, component, count):
     return pods
 
 
+def hold_up(model, pod, reason, message=""):
+    """Marks its container as waiting."""
+    container = {"name": "main", "image": "any", "imageID": "", "ready": False, "restartCount": 0}
+    container["state"] = {"waiting": {"reason": reason, "message": message}}
+    status = {"containerStatuses": [container]}
+    model.kube.patch("Pod", pod, model.namespace, {"status": status}, status=True)
+
+
 def test_every_example_becomes_objects_that_the_server_accepts(kube, namespace):
     kube.kubectl("apply", "-n", namespace, "-f", "examples")
 
@@ -156,16 +164,36 @@ def test_a_lost_password_is_replaced_in_every_pod(kube, namespace):
         part: model.deployment(part)["spec"]["template"] for part in ("worker", "router", "nats")
     }
     kube.delete("Secret", secret, namespace)
-    waiting = {"reason": "CreateContainerConfigError", "message": f'secret "{secret}" not found'}
-    container = {"name": "nats", "image": "nats", "imageID": "", "ready": False, "restartCount": 0}
-    status = {"containerStatuses": [container | {"state": {"waiting": waiting}}]}
     (pod,) = wait_for(lambda: names(model.pods("nats")), "the NATS pod")
-    kube.patch("Pod", pod, namespace, {"status": status}, status=True)
+    hold_up(model, pod, "CreateContainerConfigError", f'secret "{secret}" not found')
     wait_for(
         lambda: all(model.deployment(part)["spec"]["template"] != old[part] for part in old),
         "every Deployment to roll",
     )
     assert kube.get("Secret", secret, namespace)
+
+
+@pytest.mark.full
+def test_a_secret_that_does_not_mount_is_named(kube, namespace):
+    # No scheduler has this name, so none reports the pod as unschedulable.
+    router = {"apiKeySecretRef": SECRET, "podTemplate": {"spec": {"schedulerName": "none"}}}
+    model = Model(kube, namespace, "keys", {"router": {"replicas": 1, **router}})
+    run_pods(model, "worker", 1)
+    run_pods(model, "nats", 1)
+    (pod,) = wait_for(lambda: model.pods("router"), "the router")
+    hold_up(model, pod["metadata"]["name"], "ContainerCreating")
+    subject = {key: pod["metadata"][key] for key in ("name", "namespace", "uid")}
+    kube.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": "mount", "namespace": namespace},
+            "involvedObject": subject | {"kind": "Pod"},
+            "reason": "FailedMount",
+            "message": 'MountVolume.SetUp failed for volume "api-keys" : secret "secret" not found',
+        }
+    )
+    model.wait_for_condition("Ready", "False", "MissingSecret: a router pod")
 
 
 def test_the_routers_reports_drive_status_and_scaling(kube, namespace, router_status):

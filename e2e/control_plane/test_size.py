@@ -54,7 +54,7 @@ def test_two_hundred_models_fit_in_200_mib(kube, namespace, tmp_path, capsys):
         release.close()
     with capsys.disabled():
         print(
-            f"\n{MODELS} models: reconciled in {reconciled:.0f} s, pods counted in {settled:.0f} s; "
+            f"\n{MODELS} models: reconciled in {reconciled:.0f} s, settled in {settled:.0f} s; "
             f"the operator took {cpu:.0f} s of CPU and at most {peak:.0f} MiB"
         )
     assert peak < 200

@@ -28,7 +28,7 @@ class Relay:
         config.load_kube_config(client_configuration=self._upstream)
         # Every request but reads and the leader's lease.
         self.writes = []
-        # Answer every request with this status.
+        # Answer with this status. The lease is spared, or losing it would hide the rest.
         self.status = None
         self.mutes_watches = False
         self._connections, self._silent = set(), set()
@@ -69,10 +69,11 @@ class Relay:
     async def _handle(self, request):
         self._connections.add(request.transport)
         await self._hang_if_silent(request)
-        if self.status:
+        is_lease = "/leases" in request.path
+        if self.status and not is_lease:
             failure = {"kind": "Status", "code": self.status, "message": "the relay refuses"}
             return web.json_response(failure, status=self.status)
-        if request.method != "GET" and "/leases" not in request.path:
+        if request.method != "GET" and not is_lease:
             self.writes.append(Write(time.monotonic(), request.method, request.path))
         passed = ("Authorization", "Content-Type", "Accept")
         headers = {name: request.headers[name] for name in passed if name in request.headers}

@@ -244,6 +244,8 @@ def test_a_new_operator_keeps_the_workers_until_their_spec_changes():
     assert keeps_template(replicas=9, router={"replicas": 5}, rollout={"maxSurge": 0})
     assert not keeps_template(worker={"gpus": 2})
     assert not keeps_template(chatTemplate="x")
+    del live[WORKER]["metadata"]["annotations"][worker.SPEC_HASH_ANNOTATION]
+    assert not keeps_template()
 
 
 def test_the_hash_of_an_unchanged_spec_is_the_same_in_every_release():

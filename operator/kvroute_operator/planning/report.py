@@ -176,9 +176,9 @@ def events(old: Status, new: Status) -> Iterator[Event]:
     told = set()
     for each in new.conditions:
         previous = old.condition(each.type)
-        if each.status == "Unknown" or each.reason in told:
+        if each.status == "Unknown" or each.message in told:
             continue
-        told.add(each.reason)
+        told.add(each.message)
         if previous is None or previous.reason != each.reason:
             alarming = each.status == "False" and each.reason not in UNALARMING
             yield Event("Warning" if alarming else "Normal", each.reason, each.message)

@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -96,19 +96,24 @@ class Watches:
             with suppress(RuntimeError):  # The loop has closed: the process is exiting.
                 loop.call_soon_threadsafe(function, *arguments)
 
-        def run() -> None:
-            cause = "kopf stopped"
+        async def supervise() -> None:
             try:
-                _run_kopf(self._namespace, partial(hand_over, self._on_event))
-            except Exception as error:
+                tasks = await _start_kopf(self._namespace, partial(hand_over, self._on_event))
+                # Not kopf.run, whose own shutdown can hang after a 401 with every watch dead.
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+                cause = "kopf stopped"
+            except (Exception, asyncio.CancelledError) as error:
                 cause = repr(error)
             hand_over(ended.put_nowait, cause)
 
-        threading.Thread(target=run, name="kopf", daemon=True).start()
+        threading.Thread(target=asyncio.run, args=[supervise()], name="kopf", daemon=True).start()
         raise UserError(f"the watches ended: {await ended.get()}")
 
 
-def _run_kopf(namespace: str | None, deliver: Callable[[Kind, Object, bool], None]) -> None:
+async def _start_kopf(
+    namespace: str | None, deliver: Callable[[Kind, Object, bool], None]
+) -> Collection[asyncio.Task[Any]]:
     """Only event handlers: kopf's others write annotations or add a finalizer."""
 
     async def on_event(*, event: Any, param: Any = None, **_: Any) -> None:
@@ -131,7 +136,7 @@ def _run_kopf(namespace: str | None, deliver: Callable[[Kind, Object, bool], Non
         kopf.on.event(*resource, id=kind.plural, param=kind, registry=registry)(on_event)
         if kind != MODEL:
             settings.watching.label_selectors[resource] = MODEL_LABEL
-    kopf.run(
+    return await kopf.spawn_tasks(
         registry=registry,
         settings=settings,
         standalone=True,
