@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import time
 
 import aiohttp
@@ -84,6 +85,28 @@ async def test_a_request_that_reached_no_engine_is_one_failure(proxy):
     )
     assert b"127.0.0.1" not in response.data
     assert await proxy.outcomes() == {"failed": 1}
+
+
+async def test_an_engine_that_completes_no_handshake_is_given_up_on(proxy):
+    await proxy.start(connect_timeout_seconds=0.01)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        await proxy.add(url=f"https://127.0.0.1:{deaf.getsockname()[1]}")
+        assert b"did not accept a connection in time" in (await proxy.post(HELLO)).data
+
+
+async def test_a_stall_of_the_routers_own_is_no_connect_timeout(proxy, monkeypatch):
+    loop = asyncio.get_running_loop()
+    connect = loop.create_connection
+
+    async def stalls(*arguments, **options):
+        time.sleep(0.6)
+        return await connect(*arguments, **options)
+
+    await proxy.start(answer, connect_timeout_seconds=0.5)
+    reader, writer = await proxy.connect()
+    monkeypatch.setattr(loop, "create_connection", stalls)
+    writer.write(raw_post(HELLO))
+    assert (await asyncio.wait_for(reader.read(), 30)).startswith(b"HTTP/1.1 200")
 
 
 async def test_retries_are_limited_and_the_last_error_is_passed_on(proxy):
@@ -251,13 +274,15 @@ async def test_a_client_that_leaves_at_the_end_marker_was_served(proxy):
     assert await proxy.outcomes() == {"ok": 1}
 
 
-async def test_a_client_that_leaves_the_queue_never_reaches_an_engine(proxy):
+async def test_clients_that_leave_the_queue_leave_nothing_behind(proxy):
     await proxy.start(routing=RoutingSettings(wake_seconds=60))
-    _, writer = await proxy.connect()
-    writer.write(raw_post(HELLO))
-    await until(lambda: proxy.dispatcher.queue, "the request to be held")
-    writer.close()
-    assert await proxy.outcomes() == {"cancelled": 1}
+    writers = [(await proxy.connect())[1] for _ in range(100)]
+    for writer in writers:
+        writer.write(raw_post(HELLO))
+    await until(lambda: len(proxy.dispatcher.queue) == 100, "the requests to be held")
+    for writer in writers:
+        writer.close()
+    assert await proxy.outcomes() == {"cancelled": 100}
 
 
 async def test_a_client_that_stops_reading_is_dropped_and_the_worker_not_blamed(proxy):
@@ -293,6 +318,24 @@ async def test_closing_refuses_new_connections_and_finishes_open_requests(proxy)
     late = await asyncio.wait_for(uploading_reader.read(), 30)
     assert b"connection: close" in late
     assert DONE in late
+    await asyncio.wait_for(closing, 30)
+
+
+async def test_a_connection_promised_keep_alive_takes_one_more_request_while_closing(proxy):
+    async def held(call):
+        call.begin(chat_event("a"))
+
+    await proxy.start(held, drain_seconds=60)
+    reader, writer = await proxy.connect()
+    writer.write(raw_post(STREAM, headers=b""))
+    assert b"connection: close" not in await reader.readuntil(chat_event("a"))
+    closing = asyncio.create_task(proxy.server.close())
+    await until(lambda: proxy.server._listener is None, "the drain to begin")
+    proxy.engines[0].calls[0].end(DONE)
+    await reader.readuntil(b"0\r\n\r\n")
+    writer.write(raw_post(STREAM, headers=b""))
+    assert b"connection: close" in await reader.readuntil(chat_event("a"))
+    proxy.engines[0].calls[1].end(DONE)
     await asyncio.wait_for(closing, 30)
 
 

@@ -48,7 +48,9 @@ async def test_vllm_prefills_one_token_and_decodes_with_what_was_handed_over(pro
     response = await proxy.post(body)
     assert prefill.calls[0].json == {
         **HELLO,
-        **{"stream": False, "max_tokens": 1, "max_completion_tokens": 1},
+        "stream": False,
+        "max_tokens": 1,
+        "max_completion_tokens": 1,
         "kv_transfer_params": {**ids, "do_remote_decode": True, "do_remote_prefill": False},
     }
     assert decode.calls[0].json == {**body, "kv_transfer_params": {**ids, **VLLM_TRANSFER}}
@@ -100,7 +102,9 @@ async def test_sglang_gets_both_calls_at_once_in_one_room(proxy):
     assert room % 3 == int(prefill.calls[0].headers["x-data-parallel-rank"])
     assert decode.calls[0].json == {
         **STREAM,
-        **{"bootstrap_host": "127.0.0.1", "bootstrap_port": 9001, "bootstrap_room": room},
+        "bootstrap_host": "127.0.0.1",
+        "bootstrap_port": 9001,
+        "bootstrap_room": room,
         "disagg_prefill_dp_rank": room % 3,
     }
     assert await proxy.outcomes() == {"ok": 1}

@@ -18,12 +18,8 @@ from support.traffic import CHAT, SteadyLoad, chat, chat_body, read_answer
 from support.waiting import until
 
 # Minutes of output.
-ENDLESS = 30_000
-
-
-def crowd_tokens(number):
-    """The first requests of a crowd take every seat in the engines, so that none of it ends."""
-    return ENDLESS if number < 40 else 500
+ENDLESS = 20_000
+SEATS = 3
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +29,8 @@ def started(tmp_path_factory):
     try:
         stack = Stack(processes)
         for _ in range(2):
-            stack.add_worker("--max-num-seqs", 8)
-        stack.add_router()
+            stack.add_worker("--max-num-seqs", SEATS)
+        stack.add_router("--queue-requests", 0)
         yield stack
     finally:
         processes.close()
@@ -55,9 +51,7 @@ def router(stack):
 
 
 async def in_engines(stack):
-    return sum(
-        [(await stack.engine_stats(worker))["requests_in_flight"] for worker in stack.workers]
-    )
+    return [(await stack.engine_stats(worker))["requests_in_flight"] for worker in stack.workers]
 
 
 async def send_and_keep_open(router, body):
@@ -104,45 +98,41 @@ async def test_a_repeated_prompt_returns_to_the_worker_that_has_it(stack, router
         assert (again.worker, again.error) == (first.worker, None)
 
 
-async def test_finished_failed_and_abandoned_requests_are_each_counted_once(stack, router):
+async def test_a_thousand_requests_reach_the_engines_and_leave_no_trace_when_abandoned(
+    stack, router
+):
     async def counted():
         names = ("ok", "client_error", "cancelled", "failed")
         metric = "kvroute_requests_total"
         return Counter({n: await stack.metric(router.admin_url, metric, outcome=n) for n in names})
 
+    async def seats_taken():
+        return min(await in_engines(stack)) >= SEATS
+
     async def all_arrived():
-        held = await stack.metric(router.admin_url, "kvroute_queued_requests")
-        leased = await stack.metric(router.admin_url, "kvroute_in_flight_requests")
-        return held and held + leased == 1000
+        return sum(await in_engines(stack)) == 1000
 
     before = await counted()
     for seed in range(5):
         assert not (await chat(stack.http, router.url, chat_body(seed, stream=seed % 2 == 0))).error
         assert (await chat(stack.http, router.url, chat_body(seed, tokens=10**6))).error[0] == 400
-    # The first few stream, the next wait in the engines, and the rest in the router's queue.
-    bodies = [chat_body(n, 100, crowd_tokens(n), stream=n % 4 > 0) for n in range(1000)]
-    clients = [await send_and_keep_open(router, body) for body in bodies]
-    await until(all_arrived, "1,000 open requests, some of them queued")
-    for number, client in enumerate(reversed(clients)):
-        client.transport.abort() if number % 2 else client.close()
+    # The first few take every seat, so the rest wait inside the engines and none can end.
+    clients = []
+    try:
+        while len(clients) < 1000:
+            tokens = 50 if len(clients) > 20 or await seats_taken() else ENDLESS
+            body = chat_body(len(clients), 4, tokens, stream=len(clients) % 4 > 0)
+            clients.append(await send_and_keep_open(router, body))
+        await until(all_arrived, "1,000 requests to be inside the engines")
+    finally:
+        for client in reversed(clients):
+            client.close()
     await stack.settled()
     assert await counted() - before == {"ok": 5, "client_error": 5, "cancelled": 1000}
+    await stack.ready()
     fresh = [chat(stack.http, router.url, chat_body(f"fresh {n}")) for n in range(40)]
     shares = Counter(answer.worker for answer in await asyncio.gather(*fresh))
     assert min(shares["w0"], shares["w1"]) >= 10
-
-
-async def test_a_thousand_streams_all_reach_the_engines(stack, router):
-    body = {"model": MODEL, "prompt": [300], "stream": True}
-    url, streams = f"{router.url}/v1/completions", []
-    for numbers in (range(40), range(40, 1000)):
-        posts = [
-            stack.http.post(url, json={**body, "max_tokens": crowd_tokens(n)}) for n in numbers
-        ]
-        streams += await asyncio.gather(*posts)
-    assert await in_engines(stack) == 1000
-    for stream in streams:
-        stream.close()
 
 
 async def test_a_frozen_engine_costs_only_the_streams_that_it_had_begun(stack, router):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -53,6 +54,7 @@ class ClientConnection(web.RequestHandler):
         # The engine's connection, while it feeds this one.
         self.source: asyncio.Transport | None = None
         self.is_new = self._receiving = True
+        self.answered_at = 0.0
         self._answering = False
         self._receiving_since: float | None = None
         self._stalled_since: float | None = None
@@ -69,6 +71,7 @@ class ClientConnection(web.RequestHandler):
 
     def end_answer(self) -> None:
         self._answering = False
+        self.answered_at = time.monotonic()
 
     def read_from(self, source: asyncio.Transport) -> None:
         self.source = source
@@ -78,6 +81,10 @@ class ClientConnection(web.RequestHandler):
     @property
     def is_idle(self) -> bool:
         return not self._answering and not self._receiving
+
+    @property
+    def is_owed_nothing(self) -> bool:
+        return (self.is_idle or self.is_new) and not self.socket.get_write_buffer_size()
 
     def check(self, now: float, settings: ProxySettings) -> None:
         """Closes the connection of a client that takes too long to send or to read."""
@@ -243,7 +250,7 @@ class Response:
         """What the handler returns. A reply that did not end is cut off, for the client to see."""
         if not self.ended:
             self._socket.abort()
-        if self._keep_alive and self.ended and not self.connection.listener.draining:
+        if self._keep_alive and self.ended:
             self.connection.end_answer()
             return _SENT
         return _SENT_AND_CLOSING

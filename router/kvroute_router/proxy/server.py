@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.25
 _DRAIN_POLL_SECONDS = 0.02
+# A client whose reply promised keep-alive may send its next request at once.
+_REUSE_SECONDS = 1.0
 # For the error events of requests that outlast the drain to reach their clients.
 _LAST_WORDS_SECONDS = 0.5
 
@@ -62,6 +64,11 @@ class PublicServer:
         self._tasks = [asyncio.create_task(job) for job in jobs]
         return port
 
+    def end_keep_alive(self) -> None:
+        """Replies say `connection: close` from now on, so that busy clients move elsewhere."""
+        if self._listener is not None:
+            self._listener.draining = True
+
     async def close(self) -> None:
         """Stops accepting, and gives open requests `drain_seconds` to finish."""
         listener, self._listener = self._listener, None
@@ -92,6 +99,7 @@ class PublicServer:
             await asyncio.sleep(CHECK_SECONDS)
             now = time.monotonic()
             self._engines.check(now)
+            self._engines.pool.age_connects(CHECK_SECONDS)
             self._engines.pool.close_idle(loop.time())
             for client in list(listener.clients):
                 client.check(now, self._settings)
@@ -104,11 +112,12 @@ async def _drained(listener: Listener, seconds: float) -> bool:
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
         waited_seconds = time.monotonic() - started_at
         for client in list(listener.clients):
-            if client.is_idle or (client.is_new and waited_seconds > CHECK_SECONDS):
+            is_unused = client.is_idle and time.monotonic() - client.answered_at > _REUSE_SECONDS
+            if is_unused or (client.is_new and waited_seconds > CHECK_SECONDS):
                 client.force_close()
         if waited_seconds > seconds:
-            break
-    return not listener.clients
+            return all(client.is_owed_nothing for client in listener.clients)
+    return True
 
 
 def _raise_file_limit() -> None:

@@ -5,9 +5,11 @@ because this runs once for every token.
 """
 
 import asyncio
+import contextlib
 import os
 import ssl
 from collections import deque
+from collections.abc import AsyncIterator
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol, cast
@@ -167,6 +169,8 @@ class Origin:
 
     def keep(self, connection: EngineConnection) -> None:
         connection.idle_since = self.last_used = self._loop.time()
+        # A slow client may have had it paused.
+        connection.transport.resume_reading()
         self._idle.append(connection)
 
     def take_idle(self) -> EngineConnection | None:
@@ -185,6 +189,7 @@ class ConnectionPool:
     def __init__(self, connect_timeout_seconds: float, engine_ca: Path | None) -> None:
         self._connect_timeout_seconds = connect_timeout_seconds
         self._origins: dict[str, Origin] = {}
+        self._seconds_left: dict[asyncio.Timeout, float] = {}
         if engine_ca:
             try:
                 self._tls = ssl.create_default_context(cafile=engine_ca)
@@ -207,7 +212,7 @@ class ConnectionPool:
     async def connect(self, origin: Origin) -> EngineConnection:
         url = origin.url
         try:
-            async with asyncio.timeout(self._connect_timeout_seconds):
+            async with self._connect_timeout():
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: EngineConnection(origin),
                     url.raw_host or "",
@@ -225,6 +230,23 @@ class ConnectionPool:
         if connection.transport.is_closing():
             raise EngineUnreachable("closed the connection at once")
         return connection
+
+    @contextlib.asynccontextmanager
+    async def _connect_timeout(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(None) as timeout:
+            self._seconds_left[timeout] = self._connect_timeout_seconds
+            try:
+                yield
+            finally:
+                self._seconds_left.pop(timeout, None)
+
+    def age_connects(self, seconds: float) -> None:
+        """Timeouts count checks and not the clock, so that a starved router blames no engine."""
+        for timeout, left in list(self._seconds_left.items()):
+            self._seconds_left[timeout] = left - seconds
+            if left <= 0:
+                del self._seconds_left[timeout]
+                timeout.reschedule(0)
 
     def close_idle(self, now: float) -> None:
         for url, origin in list(self._origins.items()):
