@@ -45,7 +45,9 @@ class Driver(Listener):
     def __init__(self, config: EngineConfig) -> None:
         self.engine = Engine(config, self)
         self.generations: set[Generation] = set()
+        # Those with a first token, which every pass wakes, and those that still wait for one.
         self.streams: set[Generation] = set()
+        self._waiting_streams: set[Generation] = set()
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self.totals = [RankTotals() for _ in range(config.dp_size)]
         self.on_events: list[Callable[[int, Sequence[KvEvent]], None]] = []
@@ -70,7 +72,7 @@ class Driver(Listener):
         generation.submitted_at = now = self._now()
         self.generations.add(generation)
         if stream:
-            self.streams.add(generation)
+            self._waiting_streams.add(generation)
         for choice in generation.choices:
             self.engine.submit(choice.request, now)
         self._set_timer()
@@ -80,6 +82,7 @@ class Driver(Listener):
         generation.error = generation.error or error or ApiError(500, "The request was aborted.")
         self.generations.discard(generation)
         self.streams.discard(generation)
+        self._waiting_streams.discard(generation)
         self._command(self.engine.cancel, generation)
         generation.notify()
 
@@ -113,6 +116,10 @@ class Driver(Listener):
             totals.prompt_tokens += request.prompt_tokens
             for observe in self.on_first_token:
                 observe(request.rank, ttft_seconds)
+            if choice.generation in self._waiting_streams:
+                self._waiting_streams.remove(choice.generation)
+                self.streams.add(choice.generation)
+                choice.generation.notify()
         if request.finished:
             totals.generated_tokens += request.output_tokens
             totals.finish_reasons[choice.answer.finish_reason] += 1
