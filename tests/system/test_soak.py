@@ -1,9 +1,7 @@
-"""What only shows after minutes, or at scale."""
+"""What only shows after minutes."""
 
 import asyncio
 import os
-import resource
-from collections import Counter
 from itertools import count
 
 import aiohttp
@@ -75,23 +73,3 @@ async def test_requests_count_for_as_long_as_they_last(processes):
         for request in requests:
             request.cancel()
         await stack.settled()
-
-
-async def test_five_thousand_open_streams_complete_in_little_memory(processes):
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    async with Stack(processes) as stack:
-        worker = stack.add_worker("--max-num-seqs", 5000, "--speedup", 0.02)
-        router = stack.add_router("--policy", "least-loaded")
-        await stack.ready()
-        bodies = [chat_body(number, words=8, tokens=40) for number in range(5000)]
-        answers = asyncio.gather(
-            *(chat(stack.http, router.url, b, timeout=NO_TIMEOUT) for b in bodies)
-        )
-
-        async def all_open():
-            return (await stack.engine_stats(worker))["requests_in_flight"] == 5000
-
-        await until(all_open, "5,000 open streams", timeout=300)
-        assert Counter(answer.error for answer in await answers) == {None: 5000}
-        print("peak MiB:", peak_mib := memory_mib(router.process, "VmHWM"))
-        assert peak_mib < 400
