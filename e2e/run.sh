@@ -6,12 +6,11 @@
 #   run.sh control-plane [PYTEST_ARGUMENT...]   e2e/control_plane, where no pod is scheduled
 #   run.sh pods [PYTEST_ARGUMENT...]            e2e/pods, with the image and the chart
 #
-# PYTHON names an interpreter that has the project's dev extra; the default is .venv's.
+# They use the interpreter in .venv, which `make e2e` prepares.
 set -euo pipefail
 # shellcheck source=e2e/cluster/common.sh
 source "$(dirname "$0")/cluster/common.sh"
 
-PYTHON=${PYTHON:-$ROOT/.venv/bin/python}
 # The second tag stands for the next release, in tests of upgrades.
 IMAGE=localhost/kvroute:e2e NEXT_IMAGE=localhost/kvroute:e2e-next
 
@@ -67,7 +66,7 @@ run_suite() { # SUITE PYTEST_ARGUMENT...
   [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$IMAGE" "$work/image.tar"
   "${cluster}_up" "$suite"
   # In the background, so that a signal is handled at once and not when the tests end.
-  "${cluster}_exec" "$PYTHON" -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" &
+  "${cluster}_exec" .venv/bin/python -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" &
   tests=$!
   wait "$tests"
   tests=''

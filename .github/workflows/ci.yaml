@@ -24,7 +24,10 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: sudo apt-get update && sudo apt-get install --yes nats-server
+      - name: Install the programs that the tests run
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends nats-server prometheus
       - run: make lint test
 
   kind:

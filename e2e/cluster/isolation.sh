@@ -19,6 +19,8 @@ make_cgroups() {
       cat "$dir/../cpuset.cpus" >"$dir/cpuset.cpus"
       cat "$dir/../cpuset.mems" >"$dir/cpuset.mems"
     fi
+    # By default the whole cluster would get one process's share of a busy machine.
+    if [[ ,$controllers, == *,cpu,* ]]; then echo 8192 >"$dir/cpu.shares"; fi
   done </proc/self/cgroup
 }
 

@@ -97,7 +97,9 @@ async def stop_load(request):
 
 async def make_app():
     app = web.Application()
-    app[SESSION] = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    # OpenAI's Python client keeps an idle connection for as long.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=5)
+    app[SESSION] = aiohttp.ClientSession(connector=connector)
     app[LOADS] = {}
     app.add_routes(routes)
     return app

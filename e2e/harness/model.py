@@ -24,8 +24,8 @@ def is_rolled_out(deployment):
 
 
 class Model:
-    def __init__(self, kube, namespace, name, spec):
-        self.kube, self.namespace, self.name = kube, namespace, name
+    def __init__(self, kube, client, namespace, name, spec):
+        self.kube, self.client, self.namespace, self.name = kube, client, namespace, name
         self.spec = {"model": "example/small", "engine": "mocker", **spec}
         self.url = f"http://{name}.{namespace}.svc:8000"
         self.selector = f"kvroute.dev/model={name}"
@@ -81,7 +81,7 @@ class Model:
         return wait_for(reached, f"{self.name} to have {kind}={status} {naming}")
 
     def wait_until_settled(self):
-        """Ready and rolled out, with every router in step with every worker."""
+        """Ready and rolled out, with every router in step with every worker, and reachable."""
         self.wait_for_condition("RolledOut", "True")
         self.wait_for_condition("Ready", "True")
         wait_for(self._settled, f"{self.name} to settle")
@@ -94,6 +94,9 @@ class Model:
         for answer in self.ask_routers("/workers"):
             serving = [entry for entry in answer["workers"] if entry["state"] == "ready"]
             assert {entry["worker"] for entry in serving if entry["synced"]} == workers, answer
+        # kube-proxy learns of the routers a moment after the operator does.
+        (reply,) = self.client.send({"url": f"{self.url}/v1/models"})
+        assert not reply["error"], reply
         return True
 
     def wait_until_replaced(self, component, old_names):

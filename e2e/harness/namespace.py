@@ -8,13 +8,13 @@ from harness.waiting import wait_for
 
 
 class Namespace:
-    def __init__(self, kube):
-        self.kube = kube
+    def __init__(self, kube, client):
+        self.kube, self.client = kube, client
         self.name = f"test-{uuid.uuid4().hex[:8]}"
         chart.make_restricted_namespace(kube, self.name)
 
     def deploy(self, name, **spec):
-        return Model(self.kube, self.name, name, spec)
+        return Model(self.kube, self.client, self.name, name, spec)
 
     def apply(self, kind, name, api_version="v1", **fields):
         metadata = {"name": name, "namespace": self.name}

@@ -13,7 +13,8 @@ def operator(kube):
 
 @pytest.fixture(scope="session")
 def client(kube):
-    return Client(kube)
+    yield Client(kube)
+    kube.kubectl("delete", "pod/client", "--namespace=default", "--now")
 
 
 @pytest.fixture
@@ -23,14 +24,14 @@ def restore_chart(kube):
 
 
 @pytest.fixture
-def namespace(kube):
-    with Namespace(kube) as made:
+def namespace(kube, client):
+    with Namespace(kube, client) as made:
         yield made
 
 
 @pytest.fixture(scope="module")
-def module_namespace(kube):
-    with Namespace(kube) as made:
+def module_namespace(kube, client):
+    with Namespace(kube, client) as made:
         yield made
 
 

@@ -92,7 +92,7 @@ def test_scaling_down_removes_the_cold_worker_whatever_its_age(client, namespace
     for replicas in (1, 2, 3):
         model.scale(replicas)
         by_age += names(model.wait_until_settled().pods("worker")) - set(by_age)
-    oldest, cold, youngest = by_age
+    oldest, _cold, youngest = by_age
 
     chats = {}
 
@@ -101,18 +101,12 @@ def test_scaling_down_removes_the_cold_worker_whatever_its_age(client, namespace
         chats[client.chat(model, messages)["worker"]] = messages
         return len(chats) == 3
 
-    def cold_is_cheapest():
+    def operator_has_seen_hits():
         for warm in (oldest, youngest):
             assert client.chat(model, chats[warm])["worker"] == warm
-        costs = {pod["metadata"]["name"]: deletion_cost(pod) for pod in model.pods("worker")}
-        return costs[cold] < min(costs[oldest], costs[youngest])
+        return int(model.get()["status"].get("hitRate", "0%").removesuffix("%")) > 60
 
     wait_for(each_worker_has_a_chat, "a chat on each worker")
-    wait_for(cold_is_cheapest, "the operator to rank the workers")
+    wait_for(operator_has_seen_hits, "the status to show the hits")
     model.scale(2)
     assert names(model.wait_until_settled().pods("worker")) == {oldest, youngest}
-
-
-def deletion_cost(pod):
-    annotations = pod["metadata"]["annotations"]
-    return int(annotations.get("controller.kubernetes.io/pod-deletion-cost", 0))

@@ -3,13 +3,12 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from harness.chart import IMAGE
 from harness.chats import assert_chats_hit_their_caches
 from harness.client import chat_request, new_chat
 from harness.waiting import wait_for
-from kvroute_router.prompts.builtin import WORDS
+from kvroute_router.prompts import builtin
 
 pytestmark = pytest.mark.full
 
@@ -21,14 +20,14 @@ NODE_FOLDER = {"path": "/var/lib/kvroute-e2e-models", "type": "DirectoryOrCreate
 
 
 def model_files():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=1000, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([" ".join(WORDS)], trainer)
+    """The builtin tokenizer without its whole words, which leaves pairs of letters."""
+    tokenizer = json.loads(builtin.tokenizer_json())
+    vocabulary = tokenizer["model"]["vocab"]
+    tokenizer["model"]["vocab"] = {
+        token: token_id for token, token_id in vocabulary.items() if token_id < 1000
+    }
     return {
-        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer.json": json.dumps(tokenizer),
         "tokenizer_config.json": json.dumps({"chat_template": TEMPLATE}),
     }
 
@@ -80,8 +79,8 @@ def test_engine_and_router_take_their_tokenizer_from_the_volume(client, model):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--events", "tcp://127.0.0.1:5990", "--replay", "tcp://127.0.0.1:5991"], "events"),
-        (["--tokenizer", "builtin"], "tokenizer"),
+        (["--events", "tcp://127.0.0.1:5990", "--replay", "tcp://127.0.0.1:5991"], "EventsStopped"),
+        (["--tokenizer", "builtin"], "TokenizerMismatch"),
     ],
     ids=["no-events", "wrong-tokenizer"],
 )

@@ -1,9 +1,11 @@
 """A second pool for prefill, added to and removed from a live model."""
 
+import re
+
 import pytest
 
 from harness.client import chat_request, new_chat
-from harness.model import SLOW
+from harness.model import ADMIN_PORT, SLOW, names
 from harness.waiting import wait_for
 
 pytestmark = pytest.mark.full
@@ -12,6 +14,14 @@ pytestmark = pytest.mark.full
 def workers_by_role(model):
     (answer,) = model.ask_routers("/workers")
     return {entry["role"]: entry for entry in answer["workers"] if entry["state"] == "ready"}
+
+
+def hand_offs(model):
+    """Counts requests whose decode worker gave a first token after another's prefill."""
+    (router,) = names(model.pods("router"))
+    path = f"/api/v1/namespaces/{model.namespace}/pods/{router}:{ADMIN_PORT}/proxy/metrics"
+    metrics = model.kubectl("get", "--raw", path).stdout
+    return float(re.search(r"^kvroute_kv_transfer_seconds_count (\S+)", metrics, re.M)[1])
 
 
 def test_adding_and_removing_prefill_drops_no_request(client, namespace):
@@ -30,10 +40,7 @@ def test_adding_and_removing_prefill_drops_no_request(client, namespace):
         split = client.chat(model, messages)
         assert split["text"] == combined["text"]
         assert split["worker"] == workers["decode"]["worker"]
-        wait_for(
-            lambda: workers_by_role(model)["prefill"]["cached_blocks"] > 0,
-            "the prefill worker to hold prompts",
-        )
+        wait_for(lambda: hand_offs(model) >= 3, "prompts to go through the prefill pool")
         load.wait_for_more()
 
         model.change(prefill=None)

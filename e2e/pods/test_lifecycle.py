@@ -44,8 +44,7 @@ def test_deleted_children_come_back(kube, client, model):
     model.kubectl("delete", "service/chat", "deployment/chat-nats")
     wait_for(lambda: model.deployment("nats"), "the Deployment to come back")
     wait_for(lambda: kube.get("Service", "chat", model.namespace), "the Service to come back")
-    model.wait_until_settled()
-    wait_for(lambda: assert_chats_hit_their_caches(client, model), "chats through the new Service")
+    assert_chats_hit_their_caches(client, model.wait_until_settled())
 
 
 def test_a_killed_worker_is_replaced_and_its_chat_goes_on(client, model):
@@ -60,7 +59,7 @@ def test_a_killed_worker_is_replaced_and_its_chat_goes_on(client, model):
 
 
 def test_models_of_one_name_in_two_namespaces_share_nothing(kube, client, model):
-    with Namespace(kube) as elsewhere:
+    with Namespace(kube, client) as elsewhere:
         twin = elsewhere.deploy("chat", model="example/other", router={"replicas": 1})
         twin.wait_until_settled()
         for each in (model, twin):

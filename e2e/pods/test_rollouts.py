@@ -73,7 +73,7 @@ def test_a_stalled_worker_rollout_is_reported_and_routers_still_roll(client, mod
     workers, routers = names(model.pods("worker")), names(model.pods("router"))
     with client.load(*streams(model, 100)) as load:
         model.change(worker={"args": ["--no-such-flag"]}, rollout={"deadlineSeconds": 10})
-        model.wait_for_condition("RolledOut", "False", naming="CrashLoop")
+        model.wait_for_condition("RolledOut", "False", naming="keeps crashing")
         model.restart("router")
         model.wait_until_replaced("router", routers)
         wait_for(lambda: is_rolled_out(model.deployment("router")), "the routers to roll out")

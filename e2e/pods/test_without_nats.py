@@ -51,7 +51,7 @@ def test_a_router_that_starts_without_nats_serves_and_later_catches_up(client, n
         wait_for(lambda: is_rolled_out(model.deployment("router")), "the new router")
         (new_router,) = model.router_urls()
         client.chat(model, new_chat(), new_router)
-        model.wait_for_condition("CacheRouting", "False", naming="NATS")
+        model.wait_for_condition("CacheRouting", "False", naming="BusDown")
         load.wait_for_more()
 
         nats.set_replicas(1)
