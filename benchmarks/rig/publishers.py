@@ -15,9 +15,10 @@ from benchmarks.rig.workers import BLOCK_SIZE
 from kvroute_common import wire
 from kvroute_common.bus import Bus
 from kvroute_common.subjects import Subjects
+from kvroute_sidecar.snapshots import MAX_PAGE_BLOCKS
 
 SUBJECTS = Subjects(POOL)
-PAGE_BYTES = 1_000_000
+PAGE_BYTES = MAX_PAGE_BLOCKS * wire.HASH_BYTES
 RUN_BLOCKS = 256
 
 
@@ -36,7 +37,7 @@ class Publisher:
     """One worker with a full cache, which evicts its oldest blocks for new ones."""
 
     def __init__(self, name: str, url: str, blocks: int) -> None:
-        self.name, self._url = name, url
+        self.name, self._url = name, f"{url}/as/{name}"
         self.subject = SUBJECTS.worker(name)
         runs = range(-(-blocks // RUN_BLOCKS))
         self._runs = deque(random.randbytes(RUN_BLOCKS * wire.HASH_BYTES) for _ in runs)

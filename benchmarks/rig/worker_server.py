@@ -220,8 +220,10 @@ async def serve(model: str, capacity_blocks: str, *port_triples: str) -> None:
         port, events_port, replay_port = map(int, triple.split(","))
         caches.append(Cache(int(capacity_blocks), events_port, replay_port))
         worker, app = Worker(encoder, caches[-1]), web.Application(client_max_size=2**30)
-        app.router.add_post("/v1/chat/completions", worker.generate)
-        app.router.add_post("/v1/completions", worker.generate)
+        for path in ("/v1/chat/completions", "/v1/completions"):
+            app.router.add_post(path, worker.generate)
+            # A large pool's workers are all this one, each under a URL of its own.
+            app.router.add_post("/as/{name}" + path, worker.generate)
         app.router.add_route("*", "/{path:.*}", worker.answer)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()

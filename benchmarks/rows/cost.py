@@ -19,7 +19,8 @@ CHUNK = "Router CPU per streamed chunk"
 UNSEEN = "Router CPU per 8k-token chat, unseen"
 SHARED = "Router CPU per 8k-token chat, shared system prompt"
 IDS = "Router CPU per 8k token ids"
-UNSEEN_TENTH = "800 tokens"
+# Prompt tokens, and how many such unseen chats are sent, to show how cost grows.
+SIZES = {800: 200, 12_800: 50, 128_000: 10}
 TARGETS = [
     (SHORT, VLLM_ROUTER, 1.0),
     (CHUNK, VLLM_ROUTER, 1.0),
@@ -48,7 +49,6 @@ async def _request_costs(router: Router, words: Vocabulary) -> dict[str, float]:
         UNSEEN: await _us_each(router, (chat(text(8000)) for _ in range(200)), 8),
         SHARED: await _us_each(router, (chat(text(100), system=system) for _ in range(300)), 8),
         IDS: await _us_each(router, (completion(random_ids(8000)) for _ in range(200)), 8),
-        UNSEEN_TENTH: await _us_each(router, (chat(text(800)) for _ in range(200)), 8),
     }
 
 
@@ -63,7 +63,11 @@ async def _costs(setup: Setup, name: str, start: routers.Start) -> dict[str, flo
         before = cpu_seconds(router.pid)
         answers = require_success(await router.client.closed_loop(streams, STREAMS, 0.5))
         streaming_us = (cpu_seconds(router.pid) - before) * 1e6 - STREAMS * costs[SHORT]
-        return costs | {CHUNK: streaming_us / sum(answer.events for answer in answers)}
+        costs[CHUNK] = streaming_us / sum(answer.events for answer in answers)
+        for tokens, count in SIZES.items() if start is routers.kvroute else ():
+            chats = [chat(words.text(tokens)) for _ in range(count)]
+            costs[f"{tokens} tokens"] = await _us_each(router, chats, 8)
+        return costs
 
 
 async def measure(setup: Setup) -> list[Row]:
@@ -72,11 +76,12 @@ async def measure(setup: Setup) -> list[Row]:
     async with Rig(setup, "dynamo") as rig:
         frontend = await routers.dynamo_frontend(rig, WORKERS)
         theirs[DYNAMO] = await _request_costs(frontend, Vocabulary(setup.peers.model))
-    per_token = ours[UNSEEN_TENTH] / 800 * 1e3, ours[UNSEEN] / 8000 * 1e3
+    ns = {tokens: ours[f"{tokens} tokens"] / tokens * 1e3 for tokens in SIZES}
     return [
         *(
             Row(what, "µs", ours[what], limit, peer=peer, peers_figure=theirs[peer][what])
             for what, peer, limit in TARGETS
         ),
-        scaling("an unseen chat", "ns a token", *per_token),
+        scaling("an 8k-token chat", "ns a token", ns[800], ours[UNSEEN] / 8000 * 1e3),
+        scaling("a 128k-token chat", "ns a token", ns[12_800], ns[128_000]),
     ]

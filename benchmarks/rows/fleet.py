@@ -1,7 +1,6 @@
 """The real router with 1,024 workers and 20 million blocks: ingest, stalls and upkeep."""
 
 import asyncio
-import time
 from collections.abc import Awaitable
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ class Costs(NamedTuple):
     snapshot_ns: float
     ingest_ns: float
     small_delta_us: float
-    long_prompt_ns: float
     short_request_us: float
     idle_share: float
     memory_mib: float
@@ -36,14 +34,12 @@ class Costs(NamedTuple):
 class Trial:
     def __init__(self, rig: Rig, router: routers.Router, probe_port: int, pool: Publishers) -> None:
         self._rig, self._router, self._probe_port, self._pool = rig, router, probe_port, pool
-        self._idle_share = 0.0
 
     async def _cpu_seconds(self, work: Awaitable[object]) -> float:
-        """Beyond what the idle pool costs, once that is known."""
-        started, before = time.monotonic(), cpu_seconds(self._router.pid)
+        """The pool's heartbeats are included."""
+        before = cpu_seconds(self._router.pid)
         await work
-        upkeep_seconds = self._idle_share * (time.monotonic() - started)
-        return cpu_seconds(self._router.pid) - before - upkeep_seconds
+        return cpu_seconds(self._router.pid) - before
 
     async def _stall_ms(self, work: Awaitable[object]) -> float:
         async with observe(self._probe_port, "stalls") as observed:
@@ -60,10 +56,12 @@ class Trial:
         await asyncio.sleep(SETTLE_SECONDS)
 
     async def _require_in_sync(self) -> None:
-        listed = await routers.listed_workers(self._rig, self._router)
-        held = {each["worker"]: each["cached_blocks"] for each in listed if each["synced"]}
-        if held != {each.name: each.blocks for each in self._pool.members}:
-            raise BenchmarkError("the router's index is not that of the workers")
+        async def is_in_sync() -> bool:
+            listed = await routers.listed_workers(self._rig, self._router)
+            held = {each["worker"]: each["cached_blocks"] for each in listed if each["synced"]}
+            return held == {each.name: each.blocks for each in self._pool.members}
+
+        await self._rig.until(is_in_sync, "the router's index to be that of the workers")
 
     async def _ingest_seconds(self, per_second: int) -> float:
         """CPU per message, heartbeats included."""
@@ -96,7 +94,7 @@ class Trial:
         stalls["loading a snapshot of 1M blocks"] = await self._stall_ms(self._join([large]))
         await self._require_in_sync()
         stalls["dropping that worker"] = await self._stall_ms(self._drop(large))
-        self._idle_share = await self._cpu_seconds(asyncio.sleep(SECONDS)) / SECONDS
+        idle_share = await self._cpu_seconds(asyncio.sleep(SECONDS)) / SECONDS
         delta_seconds = await self._ingest_seconds(MESSAGES_PER_SECOND // divisor)
         messages = MESSAGES_PER_SECOND * SECONDS
         small_deltas = self._pool.turn_over(messages, MESSAGES_PER_SECOND, SMALL_DELTA_BLOCKS)
@@ -106,18 +104,16 @@ class Trial:
         await self._send(short[:200], 16)
         short_seconds = await self._cpu_seconds(self._send(short, 16)) / len(short)
         words, tokens = Vocabulary(self._rig.peers.model), LONG_PROMPT_TOKENS // divisor
-        long = [chat(words.text(tokens)) for _ in range(20)]
-        stalls["taking 128k-token prompts"] = await self._stall_ms(self._send(long[:10], 1))
-        long_seconds = await self._cpu_seconds(self._send(long[10:], 1)) / 10
+        long = [chat(words.text(tokens)) for _ in range(10)]
+        stalls["taking 128k-token prompts"] = await self._stall_ms(self._send(long, 1))
         return Costs(
             stalls_ms=stalls,
             admin_stall_ms=await self._stall_ms(self._scrape()),
             snapshot_ns=snapshot_seconds / sum(each.blocks for each in members) * 1e9,
             ingest_ns=delta_seconds / (2 * RUN_BLOCKS) * 1e9,
             small_delta_us=small_seconds * 1e6,
-            long_prompt_ns=long_seconds / tokens * 1e9,
             short_request_us=short_seconds * 1e6,
-            idle_share=self._idle_share,
+            idle_share=idle_share,
             memory_mib=memory / MIB,
         )
 
@@ -153,6 +149,5 @@ async def measure(setup: Setup) -> list[Row]:
         Row("1,024 workers: router memory at 20M blocks", "MiB", full.memory_mib),
         scaling("ingest", "ns a block", tenth.ingest_ns, full.ingest_ns),
         scaling("loading snapshots", "ns a block", tenth.snapshot_ns, full.snapshot_ns),
-        scaling("a 128k-token prompt", "ns a token", tenth.long_prompt_ns, full.long_prompt_ns),
         scaling("an idle pool", "µs a worker and second", *upkeep),
     ]
