@@ -24,7 +24,8 @@ def is_rolled_out(deployment):
 
 
 class Model:
-    def __init__(self, kube, client, namespace, name, spec):
+    def __init__(self, kube, namespace, name, spec, client=None):
+        """`client` is needed only to wait for pods."""
         self.kube, self.client, self.namespace, self.name = kube, client, namespace, name
         self.spec = {"model": "example/small", "engine": "mocker", **spec}
         self.url = f"http://{name}.{namespace}.svc:8000"

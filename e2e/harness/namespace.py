@@ -14,7 +14,7 @@ class Namespace:
         chart.make_restricted_namespace(kube, self.name)
 
     def deploy(self, name, **spec):
-        return Model(self.kube, self.client, self.name, name, spec)
+        return Model(self.kube, self.name, name, spec, self.client)
 
     def apply(self, kind, name, api_version="v1", **fields):
         metadata = {"name": name, "namespace": self.name}
