@@ -54,7 +54,7 @@ choose_cluster() {
 }
 
 take_down() {
-  if [[ -n $tests ]]; then kill "$tests" 2>/dev/null || true; fi
+  if [[ -n $tests ]]; then kill -KILL -- "-$tests" 2>/dev/null || true; fi
   [[ -z $work ]] || { "${cluster}_down" && rm -rf --one-file-system "$work"; }
   tests='' work=''
 }
@@ -65,11 +65,14 @@ run_suite() { # SUITE PYTEST_ARGUMENT...
   work=$(mktemp -d /tmp/kvroute-e2e.XXXXXX)
   [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$IMAGE" "$work/image.tar"
   "${cluster}_up" "$suite"
-  # In the background, so that a signal is handled at once and not when the tests end.
-  "${cluster}_exec" .venv/bin/python -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" &
+  # In the background, so that a signal is handled at once, and in a process group of their own,
+  # so that what they started ends with them.
+  set -m
+  "${cluster}_exec" .venv/bin/python -m pytest -o "testpaths=e2e/${suite//-/_}" --timeout 900 "$@" \
+    </dev/null &
   tests=$!
+  set +m
   wait "$tests"
-  tests=''
   take_down
 }
 
