@@ -80,7 +80,8 @@ def main(
             failed = True
             setup.logs.mkdir(parents=True, exist_ok=True)
             (setup.logs / "failure.log").write_text(traceback.format_exc())
-            rows.append(Row(name, "", None, note=f"{error!r}; logs are in {setup.logs}"))
+            cause = " ".join([repr(error), *getattr(error, "__notes__", [])])
+            rows.append(Row(name, "", None, note=f"{cause}; logs are in {setup.logs}"))
         click.echo(f"{name}: {time.time() - started:.0f} s", err=True)
     heading = "; ".join(f"{key}: {value}" for key, value in found.items())
     text = f"{heading}\n\n{report.markdown(rows)}\n"

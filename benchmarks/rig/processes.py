@@ -67,7 +67,9 @@ class Rig:
         )
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            error.add_note(f"in the run of {self._logs.name}")
         for process in self._processes.values():
             process.kill()
             process.wait()
