@@ -9,7 +9,7 @@ import pytest
 from support.processes import Processes
 from support.stack import Stack
 
-SCALE_DOWN = 8
+SCALE_DOWN = 32
 
 
 async def bench(policy, trace, log_folder):
@@ -21,7 +21,7 @@ async def bench(policy, trace, log_folder):
                 stack.add_worker("--cache-tokens", 524_288 // SCALE_DOWN)
             router = stack.add_router("--policy", policy)
             await stack.ready()
-            flags = f"--url {router.url} --limit 3000 --scale-down {SCALE_DOWN} --speed 12 --json"
+            flags = f"--url {router.url} --limit 3000 --scale-down {SCALE_DOWN} --speed 8 --json"
             command = [sys.executable, "-m", "kvroute", "bench", trace, *flags.split()]
             client = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
             output, _ = await client.communicate()

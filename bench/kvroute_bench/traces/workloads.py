@@ -13,7 +13,7 @@ from kvroute_bench.traces.trace import CHUNK_TOKENS, Request, Trace
 OUTPUT_TOKENS = 200
 # The first request comes this early, so that one worker holds its prefix when the rush begins.
 HEAD_START_S = 1.0
-DAY_S = 4 * 3600.0
+DAY_S = 2 * 3600.0
 
 
 class _Source:
@@ -70,14 +70,14 @@ def _chat(source: _Source) -> Iterator[Request]:
 
 
 def _agents(source: _Source) -> Iterator[Request]:
-    return _conversations(source, source.arrivals(1), opening_tokens=32768, turns=8, pause_s=20)
+    return _conversations(source, source.arrivals(0.5), opening_tokens=32768, turns=8, pause_s=20)
 
 
 def _day(source: _Source) -> Iterator[Request]:
     """Chat that swells from a tenth of its peak and ebbs again, a day squeezed into DAY_S."""
 
     def starts_s() -> Iterator[float]:
-        for start_s in source.arrivals(0.5):
+        for start_s in source.arrivals(1.25):
             if start_s > DAY_S:
                 return
             share_of_peak = 0.55 - 0.45 * math.cos(2 * math.pi * start_s / DAY_S)
@@ -117,9 +117,9 @@ WORKLOADS = {
         partial(_shared_prefixes, prefixes=0, skew=0, own_tokens=2048, per_second=40),
     ),
     "chat": Workload("conversations of about 5 turns and 8,000 tokens, 25 a second", _chat),
-    "agents": Workload("sessions of about 8 turns and 36,000 tokens, 8 a second", _agents, 3000),
+    "agents": Workload("sessions of about 8 turns and 36,000 tokens, 4 a second", _agents, 3000),
     "long": Workload("16,384 to 49,152 unshared tokens, 4 a second", _long, 1000),
-    "day": Workload("long conversations over a day's rise and fall, in four hours", _day, None),
+    "day": Workload("long conversations over a day's rise and fall, in two hours", _day, None),
 }
 
 
