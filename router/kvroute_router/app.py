@@ -110,7 +110,7 @@ class Router:
         gc.set_threshold(20_000, 20, 20)
         await stop.wait()
         self.readiness.is_stopping = True
-        self._public.end_keep_alive()
+        self._public.end_keep_alive(self.config.shutdown_delay_seconds)
         log.info("stopping, with %d requests in flight", self.dispatcher.ledger.open_leases)
         await asyncio.sleep(self.config.shutdown_delay_seconds)
 

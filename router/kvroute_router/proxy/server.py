@@ -45,6 +45,7 @@ class PublicServer:
         self._engines = Engines(settings)
         self._handler = Handler(self._engines, self._credentials, dispatcher, prompt_service)
         self._listener: Listener | None = None
+        self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, host: str, port: int) -> int:
@@ -64,8 +65,12 @@ class PublicServer:
         self._tasks = [asyncio.create_task(job) for job in jobs]
         return port
 
-    def end_keep_alive(self) -> None:
-        """Replies say `connection: close` from now on, so that busy clients move elsewhere."""
+    def end_keep_alive(self, linger_seconds: float = 0.0) -> None:
+        """Replies say `connection: close` from now on, so that busy clients move elsewhere.
+
+        A client that reuses a connection within `linger_seconds` never finds it closing.
+        """
+        self._reuse_seconds = _REUSE_SECONDS + linger_seconds
         if self._listener is not None:
             self._listener.draining = True
 
@@ -78,11 +83,11 @@ class PublicServer:
             for site in self._runner.sites:
                 await site.stop()
             listener.draining = True
-            if not await _drained(listener, self._settings.drain_seconds):
+            if not await _drained(listener, self._settings.drain_seconds, self._reuse_seconds):
                 log.warning("closing %d connections that are still busy", len(listener.clients))
                 for exchange in list(self._engines.open):
                     exchange.fail(ApiError(503, "shutting_down", "The router is shutting down."))
-                await _drained(listener, _LAST_WORDS_SECONDS)
+                await _drained(listener, _LAST_WORDS_SECONDS, self._reuse_seconds)
         finally:
             for client in list(listener.clients):
                 client.socket.abort()
@@ -105,14 +110,14 @@ class PublicServer:
                 client.check(now, self._settings)
 
 
-async def _drained(listener: Listener, seconds: float) -> bool:
+async def _drained(listener: Listener, seconds: float, reuse_seconds: float) -> bool:
     started_at = time.monotonic()
     while listener.clients:
         # A connection that was only just accepted has its request on the way.
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
         waited_seconds = time.monotonic() - started_at
         for client in list(listener.clients):
-            is_unused = client.is_idle and time.monotonic() - client.answered_at > _REUSE_SECONDS
+            is_unused = client.is_idle and time.monotonic() - client.answered_at > reuse_seconds
             if is_unused or (client.is_new and waited_seconds > CHECK_SECONDS):
                 client.force_close()
         if waited_seconds > seconds:
