@@ -46,7 +46,7 @@ class DecisionApi:
     async def _route(self, request: web.Request) -> dict[str, Any]:
         plan = self._dispatcher.preview(await self._read(request), time.monotonic())
         if isinstance(plan, Refusal):
-            raise _error(plan)
+            raise ApiError.of(plan)
         answer = _explain(plan.main)
         return {**answer, "prefill": _explain(plan.prefill)} if plan.prefill else answer
 
@@ -55,10 +55,10 @@ class DecisionApi:
         # A gateway sends the request to one worker, and reports the first token if it sees one.
         route.may_split = False
         if self._reservations.is_full:
-            raise _error(_TOO_MANY)
+            raise ApiError.of(_TOO_MANY)
         decision = await acquire(self._dispatcher, route)
         if isinstance(decision, Refusal):
-            raise _error(decision)
+            raise ApiError.of(decision)
         lease = decision.lease
         return {
             "reservation": self._reservations.add(decision, time.monotonic()),
@@ -153,12 +153,6 @@ def _found(is_found: bool) -> dict[str, Any]:
         message = "This router has no such reservation. It was freed, or has expired."
         raise ApiError(404, "reservation_not_found", message)
     return {"ok": True}
-
-
-def _error(refusal: Refusal) -> ApiError:
-    seconds = refusal.retry_after_seconds
-    headers = {"retry-after": str(seconds)} if seconds else None
-    return ApiError(refusal.status, refusal.code, refusal.message, headers)
 
 
 def _as_json(answer: Answer) -> Handler:

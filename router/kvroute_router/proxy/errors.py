@@ -1,6 +1,10 @@
 """The two ways in which a request goes wrong: the router refuses it, or an engine fails it."""
 
+from typing import Self
+
 import msgspec
+
+from kvroute_router.routing.request import Refusal
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -16,6 +20,12 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.headers = headers or {}
+
+    @classmethod
+    def of(cls, refusal: Refusal) -> Self:
+        seconds = refusal.retry_after_seconds
+        headers = None if seconds is None else {"retry-after": str(seconds)}
+        return cls(refusal.status, refusal.code, refusal.message, headers)
 
     @property
     def fields(self) -> dict[str, str]:

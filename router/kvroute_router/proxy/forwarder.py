@@ -44,7 +44,9 @@ class Forwarder:
         while True:
             decision = await acquire(self._dispatcher, call.route)
             if isinstance(decision, Refusal):
-                return call.send_failure(failure) if failure else call.send_error(_error(decision))
+                if failure is not None:
+                    return call.send_failure(failure)
+                return call.send_error(ApiError.of(decision))
             failure = await self._attempt(call, decision)
             if failure is None:
                 return None
@@ -151,9 +153,3 @@ class Forwarder:
         except PromptError:
             return None
         return memoryview(prompts[0].tokens).cast("I").tolist()
-
-
-def _error(refusal: Refusal) -> ApiError:
-    seconds = refusal.retry_after_seconds
-    headers = None if seconds is None else {"retry-after": str(seconds)}
-    return ApiError(refusal.status, refusal.code, refusal.message, headers)

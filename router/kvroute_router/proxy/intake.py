@@ -71,7 +71,7 @@ class Intake:
         if engine == "sglang":
             changes.update(self._name_sglang_adapter(route, body))
         if refusal := self._dispatcher.check_model(route.model):
-            raise ApiError(refusal.status, refusal.code, refusal.message)
+            raise ApiError.of(refusal)
         if changes:
             raw = bodies.edit(raw, changes)
             body.update(changes)

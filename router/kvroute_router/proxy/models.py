@@ -18,8 +18,7 @@ def describe_models(fleet: Fleet, name: str) -> dict[str, Any]:
         ordered = sorted(names, key=names.__getitem__)
         return {"object": "list", "data": [_describe(fleet, model) for model in ordered]}
     if name not in names:
-        refusal = unknown_model(name)
-        raise ApiError(refusal.status, refusal.code, refusal.message)
+        raise ApiError.of(unknown_model(name))
     return _describe(fleet, name)
 
 
