@@ -1,8 +1,8 @@
-# The one image: operator, routers, sidecars and mockers. `make image` builds it.
+# The one image: operator, routers, sidecars and mockers. The default is what `make image` builds.
 image:
-  repository: kvroute
-  # Defaults to the chart's appVersion.
-  tag: ""
+  repository: localhost/kvroute
+  # Empty means the chart's appVersion.
+  tag: dev
   pullPolicy: IfNotPresent
 
 # Such as [{name: registry}]. Each must exist in the operator's namespace and in every model's.

@@ -1,14 +1,14 @@
 """`kvroute operator`."""
 
 import re
-from importlib.metadata import version
 
 import click
 
 from kvroute_common.serving import run_until_signalled
 from kvroute_operator.manifests.model import Settings
 
-DEFAULT_IMAGE = f"kvroute:{version('kvroute')}"
+# What `make image` builds.
+DEFAULT_IMAGE = "localhost/kvroute:dev"
 DEFAULT_NATS_IMAGE = "nats:2.12.8-alpine"
 
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute.main import load_command
-from kvroute_operator.command import DEFAULT_NATS_IMAGE
+from kvroute_operator.command import DEFAULT_IMAGE, DEFAULT_NATS_IMAGE
 from kvroute_operator.manifests import nats, worker
 from kvroute_operator.manifests.model import child_name, label_value
 from kvroute_operator.merge import merged
@@ -41,13 +41,15 @@ def test_generated_files_are_current(path):
     assert current, "run `python -m kvroute_operator.schema`"
 
 
-def test_the_chart_and_the_command_agree_on_their_defaults():
+def test_the_chart_the_command_and_the_makefile_agree_on_their_defaults():
     chart, values = (
         yaml.safe_load((ROOT / "charts/kvroute" / name).read_text())
         for name in ("Chart.yaml", "values.yaml")
     )
     assert chart["version"] == chart["appVersion"] == version("kvroute")
     assert values["nats"]["image"] == DEFAULT_NATS_IMAGE
+    assert "{repository}:{tag}".format_map(values["image"]) == DEFAULT_IMAGE
+    assert f"IMAGE ?= {DEFAULT_IMAGE}" in (ROOT / "Makefile").read_text().splitlines()
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "trtllm"])
