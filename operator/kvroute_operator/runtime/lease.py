@@ -20,6 +20,8 @@ DURATION_SECONDS = 15
 RENEW_DEADLINE_SECONDS = 10
 RETRY_SECONDS = 2
 REQUEST_TIMEOUT_SECONDS = 2
+# No credentials, no rights or no namespace: waiting would only look like standing by.
+HOPELESS_STATUSES = (401, 403, 404)
 
 
 class Lease:
@@ -63,7 +65,10 @@ class Lease:
         try:
             await self._claim()
         except ApiError as error:
-            log.warning("cannot claim the Lease %s/%s: %s", self._namespace, self._name, error)
+            message = f"cannot claim the Lease {self._namespace}/{self._name}: {error}"
+            if error.status in HOPELESS_STATUSES and not self.is_held():
+                raise UserError(message) from error
+            log.warning("%s", message)
 
     async def acquire(self) -> None:
         log.info("waiting to lead, by the Lease %s/%s", self._namespace, self._name)

@@ -56,6 +56,12 @@ class Memory:
         return cls(uid, status.nats_secret_uid or "", scalers)
 
 
+def _is_refusal(error: ApiError) -> bool:
+    # An unknown or mistyped field, as from a user's podTemplate, is answered with 500.
+    is_malformed = "failed to create typed patch object" in str(error)
+    return is_malformed or (error.status in REFUSALS and "is being terminated" not in str(error))
+
+
 def _timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -90,6 +96,8 @@ class Reconciler:
             model, plan = await self._put_in_place(key, model, memory)
         except Blocked as blocked:
             new = report_failure(blocked.problem, old, metadata["generation"], _timestamp())
+            # Some pods may have the password already, and the next operator must not roll them.
+            new = msgspec.structs.replace(new, nats_secret_uid=memory.nats_secret_uid or None)
             await self._write_status(live, old, new)
             return False
         new = report(self._observe(key, model), plan, old, metadata["generation"], _timestamp())
@@ -132,7 +140,7 @@ class Reconciler:
             memory.nats_secret_uid, memory.scalers = model.nats_secret_uid, plan.scalers
             await self._carry_out(key, seen, plan)
         except ApiError as error:
-            if error.status in REFUSALS and "is being terminated" not in str(error):
+            if _is_refusal(error):
                 raise Blocked("ApplyFailed", str(error)) from error
             raise
         return model, plan
