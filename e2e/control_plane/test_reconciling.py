@@ -25,7 +25,9 @@ EVERY_OPTION = {
         "env": [{"name": "EMPTY", "value": ""}],
         "apiKeySecretRef": SECRET,
         "resources": {"limits": {"cpu": "0.5", "memory": "1024Mi"}},
-        "podTemplate": {"spec": {"hostNetwork": False, "nodeSelector": {"zone": "a"}}},
+        "podTemplate": {
+            "spec": {"hostNetwork": False, "hostAliases": [], "nodeSelector": {"zone": "a"}}
+        },
     },
     "router": {"apiKeySecretRef": SECRET, "tlsSecretRef": SECRET, "service": {"type": "NodePort"}},
     "prefill": {"autoscaling": {"maxReplicas": 2}},
@@ -153,6 +155,10 @@ def test_a_broken_model_names_its_fault_and_holds_up_no_other(kube, namespace):
     broken.wait_for_condition("Ready", "False", "imagePullPolicy")
     warnings = "get", "events", "--field-selector=involvedObject.name=broken,type=Warning"
     wait_for(lambda: "ApplyFailed" in broken.kubectl(*warnings).stdout, "an Event")
+    broken.change(
+        worker={"podTemplate": {"spec": {"containers": None, "nodeSelecter": {"a": "b"}}}}
+    )
+    broken.wait_for_condition("Ready", "False", "nodeSelecter")
     broken.change(worker={"podTemplate": None})
     wait_until_applied(broken)
 

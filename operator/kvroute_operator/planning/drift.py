@@ -44,7 +44,9 @@ def _owns_item(owned: Object, item: Any) -> bool:
 def _owns(owned: Object, value: Any) -> bool:
     """An empty `owned` stands for the whole value."""
     if owned and isinstance(value, dict):
-        return all(f"f:{key}" in owned and _owns(owned[f"f:{key}"], value[key]) for key in value)
+        # A keyed list is owned item by item, so an empty one leaves no record.
+        keys = (key for key in value if value[key] != [])
+        return all(f"f:{key}" in owned and _owns(owned[f"f:{key}"], value[key]) for key in keys)
     if owned and isinstance(value, list):
         return all(_owns_item(owned, item) for item in value)
     return True
