@@ -1,6 +1,5 @@
 """Picks the target, or the pair of targets, for a request. Choosing changes no state."""
 
-import logging
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,8 +15,6 @@ from kvroute_router.routing.policies import DecodePolicy, LeastLoadedPolicy, Pol
 from kvroute_router.routing.popularity import Popularity
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
-
-log = logging.getLogger(__name__)
 
 # A session leaves a worker that has this many requests more than twice the idlest one's.
 SESSION_SLACK_REQUESTS = 16
@@ -78,7 +75,6 @@ class Chooser:
         self._ledger = ledger
         self._fleet = ledger.fleet
         self._settings = settings
-        self._has_logged_failure = False
 
     def plan(self, request: RouteRequest, rng: random.Random, now: float) -> Plan | None:
         """None when no worker can take the request."""
@@ -117,11 +113,8 @@ class Chooser:
         )
         try:
             return _cheapest(candidates, policy, rng, "load" if policy is _BY_LOAD else "cost")
-        except Exception:
-            # A policy can be a user's code, and no fault in it may cost a request.
-            if not self._has_logged_failure:
-                self._has_logged_failure = True
-                log.exception("the policy failed; such requests go to the least loaded worker")
+        except Exception as error:
+            self._ledger.on_policy_failure(error)
             return _cheapest(candidates, _BY_LOAD, rng, "scoring_failed")
 
     def _follow_bindings(self, choice: Choice, now: float) -> Choice:

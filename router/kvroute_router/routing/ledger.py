@@ -1,6 +1,7 @@
 """The books that leases write to: load, promises, timers and what is learned from requests."""
 
 import heapq
+import logging
 from collections.abc import Callable
 from itertools import count
 
@@ -13,6 +14,8 @@ from kvroute_router.routing.self_check import SelfCheck
 from kvroute_router.routing.settings import RoutingSettings
 from kvroute_router.routing.speed import PrefillSpeed
 from kvroute_router.routing.traffic import Traffic
+
+log = logging.getLogger(__name__)
 
 AtTime = Callable[[float], None]
 
@@ -39,6 +42,21 @@ class Ledger:
         self.on_prefill_released: AtTime = lambda now: None
         self._timers: list[tuple[float, int, AtTime]] = []
         self._timer_numbers = count()
+        self._has_policy_failed = False
+
+    def tell_policy(
+        self, hook: Callable[[Target, bytes], None], target: Target, hashes: bytes
+    ) -> None:
+        try:
+            hook(target, hashes)
+        except Exception as error:
+            self.on_policy_failure(error)
+
+    def on_policy_failure(self, error: Exception) -> None:
+        """A policy can be a user's code, and no fault in it may cost a request."""
+        if not self._has_policy_failed:
+            self._has_policy_failed = True
+            log.error("the policy failed; what it cannot price goes by load", exc_info=error)
 
     def charge(self, target: Target, requests: int, prefill: int, context: int) -> None:
         """Negative amounts release."""
