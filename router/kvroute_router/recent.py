@@ -33,11 +33,14 @@ class RecentRatio:
         self._part = self._whole = 0.0
         self._updated_at = -math.inf
 
-    def add(self, part: float, whole: float, now: float) -> None:
-        kept = math.exp2((self._updated_at - now) / HALF_LIFE_SECONDS)
-        self._part = self._part * kept + part
-        self._whole = self._whole * kept + whole
-        self._updated_at = now
+    def add(self, part: float, whole: float, at: float) -> None:
+        """Samples may come out of order."""
+        latest = max(at, self._updated_at)
+        kept = math.exp2((self._updated_at - latest) / HALF_LIFE_SECONDS)
+        weight = math.exp2((at - latest) / HALF_LIFE_SECONDS)
+        self._part = self._part * kept + part * weight
+        self._whole = self._whole * kept + whole * weight
+        self._updated_at = latest
 
     @property
     def value(self) -> float | None:

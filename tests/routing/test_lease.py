@@ -93,6 +93,15 @@ def test_a_retried_request_is_counted_once_and_an_empty_output_is_no_sample():
     assert pool.metric("output_tokens_count", phase="both") == 0
 
 
+def test_the_usage_of_a_request_that_ran_for_hours_is_too_old_to_count():
+    pool = Pool(1)
+    old = pool.lease(PROMPT)
+    pool.now += 6 * 3600
+    pool.lease(PROMPT[:100]).usage(100, 50, 1)
+    old.usage(1000, 0, 1)
+    assert pool.ledger.traffic.reported_hit_rate.value == 0.5
+
+
 def test_a_request_that_reaches_no_engine_is_a_failure():
     pool = Pool(0)
     assert pool.submit(PROMPT).status == 503

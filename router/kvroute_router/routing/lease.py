@@ -61,7 +61,7 @@ class Lease:
             margin = ESTIMATE_MARGIN if self._promise and self._expects_report else 1.0
             estimate = ledger.speed.estimate_seconds(target, self._work_tokens)
             ledger.at(self._work_began_at + margin * estimate, self._release_prefill)
-        ledger.policy.on_start(target, self._hashes)
+        ledger.tell_policy(ledger.policy.on_start, target, self._hashes)
 
     @property
     def pinned_rank(self) -> int | None:
@@ -151,7 +151,7 @@ class Lease:
         ledger, prefill_tokens = self._ledger, self._prefill_tokens
         self._prefill_tokens = 0
         ledger.charge(self.target, -1, -prefill_tokens, -self._context_tokens)
-        ledger.policy.on_end(self.target, self._hashes)
+        ledger.tell_policy(ledger.policy.on_end, self.target, self._hashes)
         if self._promise is not None:
             if outcome is Outcome.OK:
                 ledger.at(now + PROMISE_GRACE_SECONDS, self._on_never_reported)
