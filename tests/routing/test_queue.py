@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from kvroute_router.metrics import Outcome
+from kvroute_router.metrics import Metrics, Outcome
+from kvroute_router.pool.fleet import Fleet
 from kvroute_router.routing.acquire import acquire
 from kvroute_router.routing.queue import Held
 from support.pool import Pool, tokens
@@ -85,6 +86,14 @@ def test_an_empty_pool_holds_requests_until_a_worker_wakes_or_time_is_up():
     pool.add("woken")
     pool.advance(0.2)
     assert [assignment.lease.worker.id for assignment in pool.released] == ["woken"] * 50
+
+
+def test_requests_for_an_adapter_that_no_worker_has_do_not_hold_up_the_others():
+    pool, blocker = saturated(fleet=Fleet(Metrics(), adapters=["sql"]), wake_seconds=100)
+    for seed in range(100):
+        pool.submit(tokens(64, seed), model="sql")
+    pool.submit(tokens(3000))
+    assert [request.model for request in release_order(pool, blocker)] == ["m"]
 
 
 @pytest.mark.parametrize("is_released_too", [False, True])

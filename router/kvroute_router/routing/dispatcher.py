@@ -130,22 +130,23 @@ class Dispatcher:
                     second_thoughts += 1
                     if second_thoughts > MAX_SECOND_THOUGHTS_PER_PASS:
                         continue
-                scored += 1
-                self._try_release(ticket, now)
+                scored += self._try_release(ticket, now)
         finally:
             self._is_releasing = False
 
-    def _try_release(self, ticket: Ticket, now: float) -> None:
+    def _try_release(self, ticket: Ticket, now: float) -> bool:
+        """Returns whether there was any candidate to score."""
         self._wait_for(ticket, None)
         plan = self._chooser.plan(ticket.request, self._rng, now)
         if plan is None:
-            return
+            return False
         if self._must_wait(ticket.request, plan, now):
             self._wait_for(ticket, plan.prefiller.target)
-            return
-        self._unqueue(ticket, was_served=True)
-        self.metrics.queue_wait.observe(now - ticket.held_at)
-        ticket.on_release(self._assign(ticket.request, plan, now))
+        else:
+            self._unqueue(ticket, was_served=True)
+            self.metrics.queue_wait.observe(now - ticket.held_at)
+            ticket.on_release(self._assign(ticket.request, plan, now))
+        return True
 
     def _must_wait(self, request: RouteRequest, plan: Plan, now: float) -> bool:
         may_hold = self.ledger.policy.holds_requests and self.settings.queue_requests > 0
