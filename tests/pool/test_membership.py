@@ -75,6 +75,23 @@ def test_a_lease_that_outlives_its_worker_does_not_touch_the_next_one():
     assert pool.ledger.open_leases == 0
 
 
+def test_a_sidecar_that_is_back_at_once_under_a_new_name_leaves_no_second_worker():
+    pool = Pool(1)
+    del pool.sidecars["w0"]
+    pool.add("renamed", url="http://w0:8000")
+    pool.advance(4)
+    assert list(pool.fleet.workers) == ["renamed"]
+
+
+def test_two_live_sidecars_of_one_address_both_outlast_a_lost_bus():
+    pool = Pool(1)
+    pool.add("twin", url="http://w0:8000")
+    pool.advance(2)
+    pool["w0"].muted = pool["twin"].muted = True
+    pool.advance(4)
+    assert list(pool.fleet.workers) == ["w0", "twin"]
+
+
 def fail(pool, name):
     for _ in range(3):
         pool.fleet.on_request_failed(pool.fleet.workers[name], pool.now)

@@ -6,7 +6,7 @@ import pytest
 from kvroute_common import wire
 from kvroute_common.errors import UserError
 from kvroute_router.metrics import Outcome
-from kvroute_router.routing.policies import POLICIES, Policy, load_policy
+from kvroute_router.routing.policies import POLICIES, LeastLoadedPolicy, Policy, load_policy
 from support.pool import Pool, tokens
 
 PROMPT = tokens(2048)
@@ -55,6 +55,17 @@ def test_load_that_bypasses_the_routers_is_seen_and_our_own_is_not_counted_twice
     assert pool.candidates(PROMPT, "active_requests") == {"w0": 7, "w1": 6}
 
 
+def test_what_was_sent_counts_as_waiting_only_until_a_report_comes_or_should_have():
+    pool = Pool(2, "overlap")
+    pool["w0"].muted = True
+    pool.advance(4)
+    for seed in range(10):
+        pool.run(tokens(64, seed))
+    assert pool.candidates(PROMPT, "waiting_requests") == {"w0": 5, "w1": 5}
+    pool.advance(1.1)
+    assert pool.candidates(PROMPT, "waiting_requests") == {"w0": 0, "w1": 0}
+
+
 class Raises(Policy):
     def terms(self, candidates):
         raise ZeroDivisionError
@@ -70,6 +81,23 @@ def test_a_failing_policy_falls_back_on_load_and_says_so(policy):
     pool = Pool(2, policy)
     assert {pool.lease(PROMPT).worker.id for _ in range(2)} == {"w0", "w1"}
     assert pool.metric("fallbacks_total", reason="scoring_failed") == 2
+
+
+class FailsToKeepCount(LeastLoadedPolicy):
+    def on_start(self, target, hashes):
+        raise KeyError
+
+    on_end = on_start
+
+
+def test_a_policy_whose_hooks_fail_costs_no_request_and_leaks_nothing(caplog):
+    pool = Pool(2, FailsToKeepCount())
+    for _ in range(2):
+        pool.run(PROMPT)
+    pool.advance(1.1)
+    assert pool.metric("requests_total", outcome="ok", phase="both") == 2
+    assert not pool.ledger.open_leases and not pool.ledger.promises
+    assert caplog.text.count("the policy failed") == 1
 
 
 def test_a_policy_can_come_from_an_entry_point(tmp_path, monkeypatch):

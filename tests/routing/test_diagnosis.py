@@ -3,7 +3,7 @@ import pytest
 from kvroute_router.metrics import Outcome
 from kvroute_router.routing.diagnosis import diagnose
 from kvroute_router.routing.reservations import Reservations
-from support.pool import Pool, tokens
+from support.pool import Pool, Sidecar, tokens
 
 
 def reason(pool, verdict="unknown", is_bus_connected=True):
@@ -82,6 +82,20 @@ def test_each_kind_of_guess_has_its_reason():
     for _ in range(4):
         pool.run([], fallback_reason="template")
     assert reason(pool) == "TokenizationFailing"
+
+
+def test_two_sidecars_with_one_name_show_and_a_worker_that_merely_moves_does_not(caplog):
+    caplog.set_level("INFO")
+    pool = Pool(1)
+    pool.add("w0", url="http://moved:8000")
+    assert reason(pool) == "Exact"
+    pool.sidecars["twin"] = Sidecar(pool, "w0", url="http://twin:8000")
+    pool.advance(20)
+    assert reason(pool) == "DuplicateWorkerId"
+    assert caplog.text.count("joins at") <= 3
+    del pool.sidecars["twin"]
+    pool.advance(4)
+    assert reason(pool) == "Exact"
 
 
 def test_a_reservation_lasts_while_it_is_renewed_and_no_longer():

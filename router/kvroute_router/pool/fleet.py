@@ -187,6 +187,7 @@ class Fleet:
         if worker.is_silent and worker.heard_at is not None:
             log.info("worker %s is heard from again", worker.id)
         worker.heard_at, worker.is_silent, worker.failed_probes = now, False, 0
+        worker.successor = None
         if msgspec.structs.replace(before, ranks=heartbeat.ranks) != heartbeat:
             self._regroup(names_too=True)
         self.on_model_source(heartbeat.model_source or next(iter(heartbeat.models), ""))
@@ -216,18 +217,27 @@ class Fleet:
         if self._target_count + added_targets > MAX_TARGETS:
             self.metrics.dropped_messages.labels("pool_full").inc()
             return None
-        if not is_moved:
-            return worker
+        return self._join(worker, heartbeat, now) if is_moved else worker
+
+    def _join(self, worker: Worker | None, heartbeat: Heartbeat, now: float) -> Worker:
+        """Takes in a new worker, or a known one at a new address."""
         for other in list(self.workers.values()):
-            if not other.is_silent or other.url != heartbeat.url:
+            if other.url != heartbeat.url:
                 continue
-            if worker is None and other.heard_at is None:
+            if not other.is_silent:
+                other.successor = heartbeat.worker
+            elif worker is None and other.heard_at is None:
                 # Found by DNS first: the same engine, so its requests in flight carry over.
                 worker = self.workers.pop(other.id)
             else:
                 self._remove(other, f"{heartbeat.worker} has its address", now)
-        log.info("worker %s joins at %s", heartbeat.worker, heartbeat.url)
+        if worker is not None and worker.heard_at is not None:
+            if now - worker.moved_at < SILENT_AFTER_SECONDS:
+                worker.is_duplicate_until = now + SILENT_AFTER_SECONDS
+            worker.moved_at = now
         worker = self.workers[heartbeat.worker] = worker or Worker(heartbeat, heartbeat.state)
+        if now >= worker.is_duplicate_until:
+            log.info("worker %s joins at %s", heartbeat.worker, heartbeat.url)
         self._regroup(names_too=True)
         return worker
 
@@ -235,11 +245,16 @@ class Fleet:
         if not worker.is_silent:
             if now - (worker.heard_at or 0.0) <= SILENT_AFTER_SECONDS:
                 return
+            if worker.successor in self.workers:
+                self._remove(worker, f"{worker.successor} has its address", now)
+                return
             log.warning("no heartbeat from worker %s: routing on what was last known", worker.id)
             worker.is_silent = True
             for target in worker.targets.values():
                 target.synced_at = None
-                self._set_load(target, Load(), now)
+        for target in worker.targets.values():
+            # At every tick, or the requests sent since its last report would add up for ever.
+            self._set_load(target, Load(), now)
         is_listed = self.listing is not None and self.listing.allows(worker.url)
         down_seconds = 0.0 if worker.down_since is None else now - worker.down_since
         if worker.reported_state == "draining" and not is_listed:

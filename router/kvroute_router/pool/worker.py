@@ -25,6 +25,11 @@ class Worker:
     is_silent: bool = True
     down_since: float | None = None
     failed_probes: int = 0
+    # A worker that has joined at the same address since this one was last heard.
+    successor: str | None = None
+    # A name that keeps changing its address belongs to two sidecars.
+    moved_at: float = float("-inf")
+    is_duplicate_until: float = float("-inf")
     ejection: Ejection = field(default_factory=Ejection)
     targets: dict[int, "Target"] = field(default_factory=dict)
 

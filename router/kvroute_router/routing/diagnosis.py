@@ -54,9 +54,13 @@ def diagnose(
             "Neither the router nor the engines can tokenize the prompts, so they go by load."
             " Check --tokenizer and --chat-template; kvroute_fallbacks_total has the reason.",
         )
+    known = ledger.fleet.workers.values()
+    if duplicates := [worker for worker in known if now < worker.is_duplicate_until]:
+        message = f"Several sidecars are named {_names(duplicates)}. Give each its own --worker-id."
+        return RoutingHealth(False, "DuplicateWorkerId", message)
     if tokens_differ(ledger):
         return RoutingHealth(False, *_TOKENS_DIFFER[verdict])
-    workers = [worker for worker in ledger.fleet.workers.values() if worker.state == "ready"]
+    workers = [worker for worker in known if worker.state == "ready"]
     if not is_bus_connected and any(worker.is_silent for worker in workers):
         message = "The router cannot reach NATS, and routes on what it last knew and its history."
         return RoutingHealth(False, "BusDown", message)
@@ -81,8 +85,8 @@ def _diagnose_workers(workers: list[Worker], now: float) -> RoutingHealth | None
         ),
         (
             "EventsOff",
-            "No KV events are configured for {}. Turn them on in the engine and give the sidecar"
-            " --events.",
+            "No usable KV events come from {}. They must be on in the engine, and its sidecar"
+            " needs --events or --events-bind.",
             lambda worker: not worker.info.has_events,
         ),
         (
