@@ -3,6 +3,14 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from kvroute_common.errors import UserError
+from kvroute_common.wire import MAX_NAME_LENGTH
+
+
+def check_name(flag: str, name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise UserError(f"{flag} must be 1 to {MAX_NAME_LENGTH} printable characters")
+
 
 def _token(name: str) -> str:
     """Escapes a name so that it stays one subject token, whatever dots or wildcards it has."""

@@ -17,8 +17,9 @@ WorkerState = Literal["ready", "draining", "unhealthy"]
 HASH_BYTES = 8
 HEARTBEAT_SECONDS = 1.0
 MAX_RANKS = 256
+MAX_NAME_LENGTH = 253
 
-Name = Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -103,7 +104,7 @@ class Heartbeat(msgspec.Struct, frozen=True, omit_defaults=True, tag="heartbeat"
     worker: Name
     url: Annotated[str, msgspec.Meta(pattern=r"\Ahttps?://[!-~]{1,2000}\Z")]
     engine: Engine
-    ranks: Annotated[tuple[RankState, ...], msgspec.Meta(max_length=MAX_RANKS)]
+    ranks: Annotated[tuple[RankState, ...], msgspec.Meta(min_length=1, max_length=MAX_RANKS)]
     # Served names of the base model, then those of its LoRA adapters.
     models: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()

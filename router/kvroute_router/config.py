@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine
 from kvroute_router.discovery import DnsName
 from kvroute_router.proxy.settings import ProxySettings
@@ -32,3 +33,6 @@ class RouterConfig:
     shutdown_delay_seconds: float = 0.0
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     proxy: ProxySettings = field(default_factory=ProxySettings)
+
+    def __post_init__(self) -> None:
+        check_name("--pool", self.pool)

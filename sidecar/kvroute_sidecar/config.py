@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from kvroute_common.errors import UserError
+from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine, Role
 
 _TCP_ADDRESS = re.compile(r"tcp://(?P<host>[\w.*-]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5})")
@@ -37,9 +38,8 @@ class SidecarConfig:
     port: int | None = None
 
     def __post_init__(self) -> None:
-        for flag, name in (("--pool", self.pool), ("--worker-id", self.worker_id)):
-            if not 0 < len(name) <= 253 or not name.isprintable():
-                raise UserError(f"{flag} must be 1 to 253 printable characters")
+        check_name("--pool", self.pool)
+        check_name("--worker-id", self.worker_id)
         _check_url("--engine-url", self.engine_url)
         _check_url("--advertise-url", self.url)
         if self.engine_api_key and not re.fullmatch(r"[ -~]+", self.engine_api_key.strip()):

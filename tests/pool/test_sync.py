@@ -109,3 +109,10 @@ def test_a_newer_sidecars_extra_fields_are_ignored():
     beat = {"type": "heartbeat", "worker": "w", "url": "http://w", "engine": "vllm", "new": 1}
     pool.fleet.on_message(wire.encode({**beat, "ranks": [{"rank": 0, "epoch": 1, "seq": 0}]}), 0)
     assert list(pool.fleet.workers) == ["w"]
+
+
+def test_a_heartbeat_with_no_rank_makes_no_worker():
+    pool = Pool(0)
+    pool.fleet.on_message(wire.encode(wire.Heartbeat("w", "http://w", "vllm", ())), 0)
+    assert not pool.fleet.workers
+    assert pool.metric("dropped_messages_total", reason="malformed") == 1
