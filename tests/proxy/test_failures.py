@@ -3,13 +3,14 @@
 import asyncio
 import json
 import socket
+import struct
 import time
 
 import aiohttp
 import openai
 import pytest
 
-from kvroute_router.proxy import exchange, forwarder
+from kvroute_router.proxy import exchange, forwarder, server
 from kvroute_router.routing.settings import RoutingSettings
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
@@ -42,8 +43,15 @@ def hanging(*events):
     return script
 
 
+async def resets(call):
+    no_linger = struct.pack("ii", 1, 0)
+    call.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+    call.writer.transport.abort()
+
+
 EARLY_FAILURES = {
     "closes": writing(b""),
+    "resets": resets,
     "half a head": writing(b"HTTP/1.1 200 OK\r\ncontent-"),
     "not http": writing(b"SSH-2.0\r\n\r\n"),
     "endless head": writing(b"HTTP/1.1 200 OK\r\nx: " + b"y" * 100_000),
@@ -337,6 +345,38 @@ async def test_a_connection_promised_keep_alive_takes_one_more_request_while_clo
     assert b"connection: close" in await reader.readuntil(chat_event("a"))
     proxy.engines[0].calls[1].end(DONE)
     await asyncio.wait_for(closing, 30)
+
+
+@pytest.mark.parametrize("linger_seconds", [0, 600])
+async def test_an_idle_connection_stays_open_in_the_drain_for_the_linger(
+    proxy, monkeypatch, linger_seconds
+):
+    monkeypatch.setattr(server, "_REUSE_SECONDS", 0)
+    await proxy.start(answer, drain_seconds=600)
+    reader, writer = await proxy.connect()
+    writer.write(raw_post(STREAM, headers=b""))
+    await asyncio.wait_for(reader.readuntil(b"\r\n0\r\n\r\n"), 30)
+    unused, _ = await proxy.connect()
+    await until(lambda: len(proxy.server._listener.clients) == 2, "the connection to be accepted")
+    proxy.server.end_keep_alive(linger_seconds)
+    closing = asyncio.create_task(proxy.server.close())
+    # By the time that this one is closed, the drain has looked at the other too.
+    assert await asyncio.wait_for(unused.read(), 30) == b""
+    if linger_seconds:
+        writer.write(raw_post(STREAM, headers=b""))
+    rest = await asyncio.wait_for(reader.read(), 30)
+    assert (b"connection: close" in rest and DONE in rest) if linger_seconds else rest == b""
+    await asyncio.wait_for(closing, 30)
+
+
+async def test_a_held_request_that_outlasts_the_drain_is_told_so(proxy):
+    await proxy.start(routing=RoutingSettings(wake_seconds=600), drain_seconds=0)
+    request = asyncio.create_task(proxy.post(HELLO))
+    await until(lambda: proxy.dispatcher.queue, "the request to be held")
+    await proxy.server.close()
+    response = await request
+    assert (response.status, json.loads(response.data)["error"]["code"]) == (503, "shutting_down")
+    assert sum((await proxy.outcomes()).values()) == 1
 
 
 async def test_a_stream_that_outlasts_the_drain_is_told_so(proxy):

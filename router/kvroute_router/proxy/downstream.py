@@ -55,6 +55,8 @@ class ClientConnection(web.RequestHandler):
         self.source: asyncio.Transport | None = None
         self.is_new = self._receiving = True
         self.answered_at = 0.0
+        # From a request's arrival until its reply has a status.
+        self.awaits_status = False
         self._answering = False
         self._receiving_since: float | None = None
         self._stalled_since: float | None = None
@@ -65,7 +67,7 @@ class ClientConnection(web.RequestHandler):
 
     def begin_answer(self) -> None:
         """The request has arrived whole, or will not be read any further."""
-        self._answering = True
+        self._answering = self.awaits_status = True
         self.is_new = self._receiving = False
         self._receiving_since = None
 
@@ -103,7 +105,7 @@ class ClientConnection(web.RequestHandler):
                 self.refuse(ApiError(408, "upload_timeout", message))
 
     def refuse(self, error: ApiError) -> None:
-        """Answers a request that was never parsed whole, and closes."""
+        """Answers a request that no handler has answered, and closes."""
         self.listener.metrics.refusals.labels(error.code).inc()
         if not self.socket.is_closing():
             body = error.body
@@ -257,6 +259,7 @@ class Response:
 
     def _set_head(self, status: int, header_lines: bytes, framing: bytes) -> None:
         self.status = status
+        self.connection.awaits_status = False
         if self.connection.listener.draining or not self._request.content.is_eof():
             self._keep_alive = False
         end = b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n"

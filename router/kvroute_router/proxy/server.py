@@ -6,6 +6,7 @@ import logging
 import math
 import resource
 import time
+from functools import partial
 
 from aiohttp import web
 
@@ -84,10 +85,7 @@ class PublicServer:
                 await site.stop()
             listener.draining = True
             if not await _drained(listener, self._settings.drain_seconds, self._reuse_seconds):
-                log.warning("closing %d connections that are still busy", len(listener.clients))
-                for exchange in list(self._engines.open):
-                    exchange.fail(ApiError(503, "shutting_down", "The router is shutting down."))
-                await _drained(listener, _LAST_WORDS_SECONDS, self._reuse_seconds)
+                await self._give_up(listener)
         finally:
             for client in list(listener.clients):
                 client.socket.abort()
@@ -97,6 +95,17 @@ class PublicServer:
             self._engines.pool.close_idle(math.inf)
         if self._handler.tracing is not None:
             await asyncio.to_thread(self._handler.tracing.close)
+
+    async def _give_up(self, listener: Listener) -> None:
+        log.warning("closing %d connections that are still busy", len(listener.clients))
+        error = partial(ApiError, 503, "shutting_down", "The router is shutting down.")
+        for exchange in list(self._engines.open):
+            exchange.fail(error())
+        await _drained(listener, _LAST_WORDS_SECONDS, self._reuse_seconds)
+        # These are with no engine: they wait in the queue, or for their tokens.
+        for client in list(listener.clients):
+            if client.awaits_status:
+                client.refuse(error())
 
     async def _keep_deadlines(self, listener: Listener) -> None:
         loop = asyncio.get_running_loop()
