@@ -4,6 +4,7 @@ import pytest
 
 from kvroute_router.prompts import load_encoder
 from kvroute_router.proxy import sse
+from support.prompt_cases import unpack
 from support.proxied import CHAT, STREAM
 from support.scripted import DONE, chat_event, event
 
@@ -86,9 +87,19 @@ async def test_a_completion_goes_on_with_the_tokens_that_are_left(proxy, prompt)
     await proxy.start(breaking(first), ending(rest), continue_streams=True)
     response = await proxy.post({"prompt": prompt, "stream": True}, "/v1/completions")
     assert response.data == first + rest + DONE
-    ids = memoryview(load_encoder("builtin").encode_text(" the and")).cast("I").tolist()
+    ids = unpack(load_encoder("builtin").encode_text(" the and"))
     longer = prompt + (" the and" if isinstance(prompt, str) else ids)
     assert proxy.engines[1].calls[0].json == {"prompt": longer, "stream": True, "max_tokens": 14}
+
+
+async def test_no_start_token_lands_inside_a_continued_sglang_prompt(proxy, monkeypatch):
+    await proxy.start(continue_streams=True)
+    encoder = proxy.prompts._encoder
+    monkeypatch.setattr(encoder._tokenizer, "opening", encoder.encode_text("<|pad|>"))
+    await proxy.add(breaking(text_event(" the")), engine="sglang")
+    second = await proxy.add(ending(), engine="sglang")
+    await proxy.post({"prompt": [5, 6], "stream": True}, "/v1/completions")
+    assert second.calls[0].json["prompt"] == [5, 6, *unpack(encoder.encode_text(" the"))]
 
 
 async def test_a_long_stream_loses_no_text(proxy):

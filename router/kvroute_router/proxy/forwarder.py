@@ -147,8 +147,9 @@ class Forwarder:
             return []
         body = {"model": lease.request.model, "prompt": text, "add_special_tokens": False}
         try:
+            # Whatever the engine: SGLang's dialect would add a start token all the same.
             prompts = await self._prompt_service.prompts(
-                COMPLETIONS, body, bodies.edit(b"{}", body), lease.worker.engine, None
+                COMPLETIONS, body, bodies.edit(b"{}", body), "vllm", None
             )
         except PromptError:
             return None
