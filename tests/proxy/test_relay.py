@@ -96,7 +96,12 @@ async def test_a_request_is_pinned_to_its_rank_in_the_engines_dialect(proxy, eng
 
 @pytest.mark.parametrize(
     ("naming", "added"),
-    [({"model": "a"}, {"lora_path": "a"}), ({"model": "m:a"}, {}), ({"lora_path": "a"}, {})],
+    [
+        ({"model": "a"}, {"lora_path": "a"}),
+        ({"model": "m:a"}, {}),
+        ({"lora_path": "a"}, {}),
+        ({"lora_path": ["a", None]}, {}),
+    ],
 )
 async def test_an_sglang_adapter_is_found_however_it_is_named(proxy, naming, added):
     await proxy.start()
@@ -104,6 +109,15 @@ async def test_an_sglang_adapter_is_found_however_it_is_named(proxy, naming, add
     holder = await proxy.add(engine="sglang", adapters=("a",))
     await proxy.post({**HELLO, **naming})
     assert holder.calls[0].json == {**HELLO, **naming, **added}
+
+
+@pytest.mark.parametrize(
+    "naming", [{"model": "m:other"}, {"model": "other:a"}, {"model": "other", "lora_path": "a"}]
+)
+async def test_an_unknown_sglang_base_or_adapter_is_not_found(proxy, naming):
+    await proxy.start()
+    await proxy.add(engine="sglang", adapters=("a",))
+    assert (await proxy.post({**HELLO, **naming})).status == 404
 
 
 async def test_full_report_mode_never_reaches_an_engine(proxy):

@@ -102,9 +102,13 @@ class Intake:
     def _name_sglang_adapter(self, route: RouteRequest, body: dict[str, Any]) -> dict[str, Any]:
         """SGLang reads an adapter from "base:adapter" or `lora_path`, and ignores a bare name."""
         is_adapter = self._dispatcher.fleet.model_names.get
-        for name in ((route.model or "").partition(":")[2], body.get("lora_path")):
+        base, _, suffix = (route.model or "").partition(":")
+        given = body.get("lora_path")
+        # A batch may name an adapter for each prompt, and is routed by its first.
+        first = given[0] if isinstance(given, list) and given else given
+        for model, name in ((base, suffix), (route.model, first)):
             if isinstance(name, str) and is_adapter(name):
-                route.model = name
+                route.model = model if self._dispatcher.check_model(model) else name
                 return {}
         return {"lora_path": route.model} if route.model and is_adapter(route.model) else {}
 
