@@ -249,3 +249,4 @@ def test_flags_become_settings_and_nonsense_is_refused():
     assert seen == [ProxySettings(continue_streams=True, idle_timeout_seconds=float("inf"))]
     for flags in ("--drain-seconds=nan", "--max-buffered-bytes=5", f"--tls-key={__file__}"):
         assert run(command, [flags]).exit_code == 2
+    assert "http://" in run(command, ["--otlp-endpoint=collector:4318"]).stderr

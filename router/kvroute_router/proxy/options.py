@@ -54,6 +54,8 @@ def proxy_options(command: Callable[..., Any]) -> Callable[..., Any]:
         settings = ProxySettings(**{name: kwargs.pop(name) for name in _FLAGS})
         if settings.tls_key and not settings.tls_cert:
             raise click.UsageError("--tls-key needs --tls-cert.")
+        if (url := settings.otlp_endpoint) and not url.startswith(("http://", "https://")):
+            raise click.UsageError("--otlp-endpoint must begin with http:// or https://.")
         if settings.max_body_bytes > settings.max_buffered_bytes:
             raise click.UsageError("--max-body-bytes cannot be more than --max-buffered-bytes.")
         return command(*args, proxy_settings=settings, **kwargs)
