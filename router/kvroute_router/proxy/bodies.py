@@ -6,14 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvroute_common.wire import MALFORMED
 from kvroute_router.proxy.errors import ApiError
 from kvroute_router.proxy.settings import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 # As a value in `edit`, removes the field.
 REMOVE = msgspec.UNSET
-
-# What decoding raises on bytes that are not the JSON expected.
-MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

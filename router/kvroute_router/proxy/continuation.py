@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from kvroute_common.wire import MALFORMED
 from kvroute_router.proxy import bodies, replies, sse
 from kvroute_router.proxy.intake import CHAT, COMPLETIONS
 
@@ -158,5 +159,5 @@ class Transcript:
 def _decode_object(payload: bytes) -> dict[str, Any] | None:
     try:
         return msgspec.json.decode(payload, type=dict[str, Any])
-    except bodies.MALFORMED:
+    except MALFORMED:
         return None

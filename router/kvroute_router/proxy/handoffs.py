@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from kvroute_router.proxy.bodies import MALFORMED, REMOVE
+from kvroute_common.wire import MALFORMED
+from kvroute_router.proxy.bodies import REMOVE
 from kvroute_router.proxy.errors import ApiError, EngineFailure
 
 Changes = dict[str, Any]

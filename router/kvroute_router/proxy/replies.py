@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvroute_common.wire import MALFORMED
 from kvroute_router.proxy import sse
-from kvroute_router.proxy.bodies import MALFORMED
 from kvroute_router.proxy.errors import ApiError
 
 DONE = b"[DONE]"
