@@ -95,7 +95,8 @@ async def test_later_turns_return_to_their_worker_and_hit_as_predicted(engine):
         await assert_chats_stay_home(pool, chats=10)
 
 
-async def test_tools_arguments_adapters_and_salts_each_find_their_own_cache():
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_tools_arguments_adapters_and_salts_each_find_their_own_cache(engine):
     other_tool = {"type": "function", "function": {"name": "clock"}}
     variants = [
         {},
@@ -106,16 +107,19 @@ async def test_tools_arguments_adapters_and_salts_each_find_their_own_cache():
         {"cache_salt": "pepper"},
     ]
     bodies = [chat([said("user", words(300))], **variant) for variant in variants]
-    async with three_workers(adapters=("adapter",)) as pool:
+    async with three_workers(engine=engine, adapters=("adapter",)) as pool:
         homes = []
         for body in bodies:
-            assert max((await pool.held(body)).values(), default=0) <= BLOCK_SIZE
+            # Two lists of tools begin alike.
+            shared_tokens = BLOCK_SIZE if "tools" in body else 0
+            assert max((await pool.held(body)).values(), default=0) <= shared_tokens
             homes.append((await pool.warm(body))[0])
         for body, home in zip(bodies, homes, strict=True):
             assert [w for w, tokens in (await pool.held(body)).items() if tokens > 280] == [home]
             worker, cached = await pool.warm(body)
             assert worker == home
             assert cached > 280
+        assert await pool.held({**bodies[0], "cache_salt": "another"}) == {}
 
 
 async def test_engines_that_want_a_key_can_tokenize_for_the_router(model_folder):
