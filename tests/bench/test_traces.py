@@ -44,6 +44,7 @@ SAVED_FORMS = {
     "CR": jsonl(ROWS, "\r"),
     "blank lines": "\n" + jsonl(ROWS, "\n  \n\n"),
     "comments": "# from staging\n" + jsonl(ROWS),
+    "Markdown fence": f"```jsonl\n{jsonl(ROWS)}```\n",
     "trailing commas": jsonl(ROWS, ",\n"),
     "NaN in another key": [{**row, "latency": float("nan")} for row in ROWS],
     "no last newline": jsonl(ROWS).rstrip(),
@@ -85,6 +86,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(load, form):
         (json.dumps({**ROWS[0], "timestamp": "noon"}), "'noon'"),
         (json.dumps({**ROWS[0], "timestamp": "nan"}), "timestamp nan"),
         (json.dumps({**ROWS[0], "timestamp": None}), "every row has a timestamp"),
+        (json.dumps({**ROWS[0], "timestamp": 1.7e12}), "same kind of timestamp"),
         (json.dumps({**CHAT, "timestamp": 5}), "cannot be mixed"),
     ],
     ids=lambda value: value[:30],
@@ -112,6 +114,25 @@ def test_an_endless_line_is_refused(load, monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 1000)
     with pytest.raises(UserError, match="line 1: over 1,000 characters"):
         load(gzip.compress(b"x" * 10**6))
+
+
+def test_milliseconds_stay_milliseconds_past_the_twelfth_day(load):
+    rows = [{**ROWS[0], "timestamp": day * 86_400_000} for day in (0, 14)]
+    assert load(rows).duration_s == 14 * 86_400
+
+
+def test_timestamps_that_look_like_seconds_get_a_warning(load, caplog):
+    in_seconds = [{**row, "timestamp": row["timestamp"] / 1000} for row in ROWS]
+    load(ROWS)
+    load(in_seconds, rate=1)
+    assert not caplog.text
+    assert load(in_seconds).sped_up(0.001).duration_s == pytest.approx(3)
+    assert "--speed 0.001" in caplog.text
+
+
+def test_a_path_that_cannot_be_looked_up_is_refused():
+    with pytest.raises(UserError, match="cannot read"):
+        load_trace("a" * 5000)
 
 
 def test_an_unknown_name_lists_the_workloads():

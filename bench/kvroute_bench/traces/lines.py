@@ -16,6 +16,8 @@ MAX_LINE_CHARACTERS = 64 * 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 # Files joined with `cat` have a byte-order mark in mid-file, and DOS tools end one with Ctrl-Z.
 _PADDING = " \t\r\n\ufeff\x1a\xa0"
+# Comments, and the fences around text that was copied from Markdown.
+_SKIPPED = ("#", "//", "```")
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -38,5 +40,5 @@ def _lines(text: io.TextIOBase, path: Path) -> Iterator[tuple[int, str]]:
             return
         if len(line) > MAX_LINE_CHARACTERS:
             raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters long")
-        if (line := line.strip(_PADDING)) and not line.startswith(("#", "//")):
+        if (line := line.strip(_PADDING)) and not line.startswith(_SKIPPED):
             yield number, line

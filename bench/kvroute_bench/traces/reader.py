@@ -22,6 +22,8 @@ UNTIMED_REQUESTS_PER_SECOND = 10.0
 # As milliseconds these would be a trace that starts on its twelfth day.
 _UNIX_SECONDS = (1e9, 1e10)
 _MAX_TIMESTAMP_MS = 1e13
+# Rows further apart than this have timestamps of different kinds, such as 0 among Unix times.
+_MAX_SPAN_DAYS = 366
 
 PromptLength = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 OutputLength = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
@@ -98,7 +100,15 @@ def _check_against(earlier: list[Request], request: Request) -> None:
             f"OpenAI requests and Mooncake rows cannot be mixed; see line {first.line}"
         )
     if math.isnan(first.arrival_s) != math.isnan(request.arrival_s):
-        raise ValueError(f"either every row has a timestamp or none has; see line {first.line}")
+        raise ValueError(
+            "either every row has a timestamp or none has (null and NaN do not count); "
+            f"see line {first.line}"
+        )
+    if abs(request.arrival_s - first.arrival_s) > _MAX_SPAN_DAYS * 86_400:
+        raise ValueError(
+            f"its timestamp is over {_MAX_SPAN_DAYS} days from that of line {first.line}; "
+            "give every row the same kind of timestamp"
+        )
 
 
 def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
@@ -112,19 +122,6 @@ def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
     return Trace(shifted, chunk_tokens)
 
 
-def _seconds(timestamp: object) -> float:
-    """NaN for a row with no timestamp."""
-    if timestamp is None:
-        return math.nan
-    try:
-        moment = msgspec.convert(timestamp, float, strict=False)
-    except msgspec.ValidationError:
-        return _iso_seconds(timestamp)
-    if not 0 <= moment < _MAX_TIMESTAMP_MS:
-        raise ValueError(f"timestamp {moment:g} is not a time in milliseconds or Unix seconds")
-    return moment if _UNIX_SECONDS[0] <= moment < _UNIX_SECONDS[1] else moment / 1000
-
-
 def _iso_seconds(timestamp: object) -> float:
     try:
         moment = datetime.fromisoformat(str(timestamp).strip())
@@ -136,18 +133,36 @@ def _iso_seconds(timestamp: object) -> float:
 
 
 class _RowParser:
-    """Numbers the chunks of one file, whose own ids may be strings or 64-bit hashes."""
+    """Numbers the chunks of one file, whose own ids may be strings or 64-bit hashes.
+
+    The file's first number decides the unit of its timestamps.
+    """
 
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens
         self._numbers: dict[object, int] = {}
+        self._units_per_second: int | None = None
         self.short_rows = 0
 
     def parse(self, row: dict[str, Any]) -> Request:
-        arrival_s = _seconds(row.get("timestamp"))
+        arrival_s = self._seconds(row.get("timestamp"))
         if "hash_ids" in row or "input_length" in row:
             return self._mooncake(arrival_s, msgspec.convert(row, _MooncakeRow, strict=False))
         return _logged(arrival_s, row)
+
+    def _seconds(self, timestamp: object) -> float:
+        """NaN for a row with no timestamp."""
+        if timestamp is None:
+            return math.nan
+        try:
+            moment = msgspec.convert(timestamp, float, strict=False)
+        except msgspec.ValidationError:
+            return _iso_seconds(timestamp)
+        if not 0 <= moment < _MAX_TIMESTAMP_MS:
+            raise ValueError(f"timestamp {moment:g} is not a time in milliseconds or Unix seconds")
+        if self._units_per_second is None:
+            self._units_per_second = 1 if _UNIX_SECONDS[0] <= moment < _UNIX_SECONDS[1] else 1000
+        return moment / self._units_per_second
 
     def _mooncake(self, arrival_s: float, row: _MooncakeRow) -> Request:
         needed = math.ceil(row.input_length / self._chunk_tokens)
