@@ -37,6 +37,12 @@ def test_a_sweep_runs_every_combination_and_draws_it(tmp_path):
     assert {"kv, 1+1 workers", "none, on simulated workers"} <= texts
 
 
+def test_a_chart_by_pool_size_logs_nothing(tmp_path, caplog):
+    caplog.set_level("INFO")
+    run(f"none --limit 3 --policy kv --workers 1,2 --chart {tmp_path / 'pools.svg'}")
+    assert caplog.messages == []
+
+
 @pytest.mark.parametrize("guess", [1, 8])
 def test_sizing_finds_the_smallest_pool_that_meets_the_target(guess):
     base = "none --limit 60 --policy kv"

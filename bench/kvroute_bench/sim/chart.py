@@ -1,5 +1,6 @@
 """Draws a sweep. It needs the `chart` extra."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def draw(results: Mapping[Point, Summary], title: str, path: Path) -> None:
         name = point.policy + (f", {point.pool} workers" if by_speed and many_pools else "")
         lines.setdefault(name, {})[point.speed if by_speed else str(point.pool)] = summary
 
+    # It remarks on every line whose x values, such as "8" and "2+6", could be numbers or dates.
+    logging.getLogger("matplotlib").setLevel(logging.WARNING)
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 6), layout="constrained")
         figure.suptitle(f"{title}, on simulated workers")
