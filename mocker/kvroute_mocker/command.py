@@ -9,13 +9,13 @@ from typing import Any, get_args
 import click
 
 from kvroute_common import wire
+from kvroute_common.flags import PORT
 from kvroute_common.serving import run_until_signalled
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.server import Mocker
 
 log = logging.getLogger(__name__)
 DEFAULTS = MockerConfig()
-PORT = click.IntRange(0, 65535)
 
 
 class Number(click.FloatRange):

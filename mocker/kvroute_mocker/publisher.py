@@ -20,11 +20,14 @@ PORT_RANGE_ATTEMPTS = 20
 
 
 def rank_address(address: str, rank: int) -> str:
-    if rank == 0:
-        return address
+    """Raises ValueError for a port out of range, which ZeroMQ would wrap around."""
     if not address.startswith("tcp://"):
-        return f"{address}_dp{rank}"
+        return f"{address}_dp{rank}" if rank else address
     host, _, port = address.rpartition(":")
+    if port == "*" and rank == 0:
+        return address
+    if not port.isdecimal() or int(port) + rank > 65535:
+        raise ValueError(f"rank {rank} has no valid port")
     return f"{host}:{int(port) + rank}"
 
 

@@ -91,6 +91,8 @@ class SideChannel:
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise UserError(f"cannot listen on --bootstrap-port {port}: {cause}") from error
+        except UnicodeError as error:
+            raise UserError(f"--host {host} is not a host name") from error
         self.port = self._server.sockets[0].getsockname()[1]
 
     async def close(self) -> None:

@@ -60,6 +60,8 @@ async def test_an_address_that_cannot_be_bound_is_named(start):
         ({"port": first.port, "events": ANY_PORT}, first.port),
         ({"events": first.events}, first.events),
         ({"events": ANY_PORT, "replay": "5557"}, "5557"),
+        ({"events": "tcp://127.0.0.1:70000"}, "70000"),
+        ({"role": "prefill", "host": "127.0..1"}, "not a host name"),
         ({"role": "prefill", "bootstrap_port": first.bootstrap_port}, first.bootstrap_port),
     ]:
         with pytest.raises(UserError, match=str(named)):
