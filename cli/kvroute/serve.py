@@ -29,7 +29,9 @@ WORKER_KEYS: dict[str, tuple[str, click.ParamType[Any, Any]]] = {
 
 def parse_worker(text: str, state_dir: Path | None, **settings: Any) -> SidecarConfig:
     url, *pairs = (part.strip() for part in text.split(","))
-    settings["worker_id"] = url.partition("://")[2].rstrip("/") or "worker"
+    # OpenAI clients are given an engine's address with /v1 at its end.
+    url = url.rstrip("/").removesuffix("/v1")
+    settings["worker_id"] = url.partition("://")[2] or "worker"
     try:
         for pair in filter(None, pairs):
             key, _, value = pair.partition("=")
@@ -43,6 +45,18 @@ def parse_worker(text: str, state_dir: Path | None, **settings: Any) -> SidecarC
     except (UserError, click.BadParameter) as error:
         # Whatever comes before an @ may be a password.
         raise UserError(f"in --worker {text.rpartition('@')[2]}: {error}") from None
+
+
+def _refuse_repeats(sidecars: list[SidecarConfig]) -> None:
+    """A copied events address would credit one engine's cache to another."""
+    given = {
+        "worker": [sidecar.worker_id for sidecar in sidecars],
+        "engine": [sidecar.url for sidecar in sidecars],
+        "address": [each for s in sidecars for each in (s.events_address, s.replay) if each],
+    }
+    for what, values in given.items():
+        if repeated := [value for value in values if values.count(value) > 1]:
+            raise UserError(f"the {what} {repeated[0]} is given twice")
 
 
 @click.command("serve")
@@ -78,9 +92,7 @@ def command(
     """
     shared = {"pool": config.pool, "engine": engine, "engine_api_key": config.proxy.engine_api_key}
     sidecars = [parse_worker(text, state_dir, **shared) for text in workers]
-    for names in ([sidecar.worker_id for sidecar in sidecars], [s.url for s in sidecars]):
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"the worker {repeated[0]} is given twice")
+    _refuse_repeats(sidecars)
 
     async def main(stop: asyncio.Event) -> None:
         async with local_pool(config, sidecars) as router:

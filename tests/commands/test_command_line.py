@@ -35,6 +35,12 @@ def test_a_flag_can_come_from_the_environment():
         ("serve --worker 127.0.0.1:1", "http://HOST:PORT"),
         ("serve --worker http://127.0.0.1:1,event=x", "a key of events"),
         ("serve --worker http://127.0.0.1:1 --worker http://127.0.0.1:1/", "given twice"),
+        ("serve --worker http://127.0.0.1:1 --worker http://127.0.0.1:1/v1", "given twice"),
+        (
+            "serve --worker http://127.0.0.1:1,events=tcp://127.0.0.1:3"
+            " --worker http://127.0.0.1:2,events=tcp://127.0.0.1:3",
+            "tcp://127.0.0.1:3 is given twice",
+        ),
     ],
 )
 def test_a_mistake_is_named_without_a_traceback(arguments, cause):
