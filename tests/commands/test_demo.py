@@ -1,7 +1,9 @@
+import json
 import re
 import shlex
 import signal
 import subprocess
+import sys
 
 from support.processes import find_program, free_port
 from support.waiting import until
@@ -19,6 +21,19 @@ async def test_the_curl_line_works_as_printed(demo):
     assert reply.stdout.startswith("HTTP/1.1 200")
     assert "x-kvroute-worker: engine-" in reply.stdout
     assert '"chat.completion"' in reply.stdout
+
+
+def test_with_exit_and_json_it_prints_only_the_comparison_and_ends():
+    shortened = "from kvroute import demo, main; demo.REQUESTS = 16; main.main()"
+    flags = ["--exit", "--json", "--port", "0", "--admin-port", "0"]
+    output = subprocess.check_output([sys.executable, "-c", shortened, "demo", *flags], timeout=120)
+    results = json.loads(output)
+    assert list(results) == ["kv", "round-robin"]
+    for result in results.values():
+        assert (result["requests"], result["failed"]) == (16, 0)
+        assert 0 < result["hit_rate"] < 1
+        assert 0 < result["ttft_p50_ms"] <= result["ttft_p99_ms"]
+        assert result["ttft_mean_ms"] > 0
 
 
 async def test_ctrl_c_in_mid_comparison_ends_it_quietly(processes):
