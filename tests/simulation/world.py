@@ -46,6 +46,8 @@ class World:
         clock, rng, start = self.clock, self.rng, self.clock.now
         for _ in range(rng.randint(1, 8)):
             self._plan_fault(start + rng.uniform(0.5, FAULTY_SECONDS))
+        if rng.random() < 0.25:
+            self._plan_loss_of_last_events()
         self._plan_traffic(self.faults_end_at)
         while clock.now < self.faults_end_at:
             clock.run_until(self.faults_end_at)
@@ -186,6 +188,14 @@ class World:
         # The time that a client takes to reconnect counts against the promise.
         lag = rng.uniform(0, BUS_RECONNECT_SECONDS) if name in ("bus restart", "partition") else 0
         self.clock.at(ends_at + lag, end)
+
+    def _plan_loss_of_last_events(self):
+        """Only this loss shows no gap, and faults at random times seldom end on it."""
+        worker = self.rng.choice(list(self.workers.values()))
+        self.seen["last events lost"] += 1
+        self.clock.at(self.faults_end_at, setattr, worker, "event_loss", 1.0)
+        self.faults_end_at += 1.0
+        self.clock.at(self.faults_end_at, setattr, worker, "event_loss", 0.0)
 
     def _check_indexes(self):
         for worker in self.workers.values():
