@@ -15,13 +15,19 @@ import nacl.signing
 import pytest
 from click.testing import CliRunner
 
+from kvroute_common import wire
 from kvroute_common.bus import BusError, nats
 from kvroute_common.bus.nats import NatsBus
 from kvroute_common.bus.options import nats_options
 from kvroute_common.bus.settings import Security, parse_servers
 from kvroute_common.errors import UserError
+from kvroute_common.subjects import Subjects
+from kvroute_router.link import Link
+from kvroute_router.metrics import Metrics
+from kvroute_router.pool.fleet import Fleet
 from support.processes import free_port
 from support.waiting import until
+from support.wired import Wired, stored
 
 PASSWORD = "s3cret/with:odd@signs"
 
@@ -116,6 +122,12 @@ async def test_tls_checks_both_sides(processes, start_bus, tmp_path, caplog):
     assert not distrustful.connected
 
 
+async def test_tls_that_was_asked_for_is_never_done_without(processes, start_bus, caplog):
+    bus = await start_bus(f"tls://127.0.0.1:{processes.nats().port}")
+    await until(lambda: "secure connection" in caplog.text, "the cause in the log")
+    assert not bus.connected
+
+
 class NKey:
     PREFIXES = {"operator": 14 << 3, "account": 0, "user": 20 << 3}  # noqa: RUF012
     SEED_PREFIX = 18 << 3
@@ -201,6 +213,43 @@ async def test_an_overflowing_subscription_counts_what_it_drops(processes, start
         await bus.publish("data", b"x")
     await until(lambda: len(seen) + bus.dropped_messages == 2000, "every message to be counted")
     assert bus.dropped_messages > 0
+
+
+async def test_a_router_repairs_what_its_overflowing_subscription_dropped(
+    processes, start_bus, monkeypatch
+):
+    monkeypatch.setattr(nats, "MAX_UNREAD_MESSAGES", 10)
+    server, subjects = processes.nats(), Subjects("p")
+    sending, receiving = await start_bus(server.url), await start_bus(server.url)
+    wired, fleet = Wired(), Fleet(Metrics())
+    link = Link(receiving, "p", fleet, None)
+    await link.start()
+    await sending.serve(
+        subjects.snapshot("w"), lambda payload: wired.core.answer_snapshot(payload, wired.now)
+    )
+    for bus in (sending, receiving):
+        await answers(bus)
+
+    async def send_news():
+        news, wired.sent = wired.sent, []
+        for message in news:
+            await sending.publish(subjects.worker("w"), wire.encode(message))
+
+    async def has_all(blocks):
+        wired.advance(wire.HEARTBEAT_SECONDS)
+        await send_news()
+        link.fetch_snapshots(time.monotonic())
+        target = fleet.target("w", 0)
+        return target and target.is_synced and target.copy.block_count() == blocks
+
+    await until(lambda: has_all(0), "the first snapshot")
+    for number in range(500):
+        wired.publish(stored([number], [number] * 4), wait=0.05)
+    await send_news()
+    await until(lambda: has_all(500), "the index to be repaired")
+    assert receiving.dropped_messages > 0
+    assert fleet.metrics.registry.get_sample_value("kvroute_resyncs_total", {"reason": "gap"})
+    await link.close()
 
 
 async def test_a_backlog_lets_other_work_run(processes, start_bus, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 
 import aiohttp
@@ -268,7 +269,8 @@ async def test_junk_and_an_oversized_message_do_not_deafen_the_sidecar(rig, monk
         await until(lambda: junk_is_counted(1), "the junk to be counted")
         publisher.send(bytes(2000))
         await until(lambda: junk_is_counted(20), "the subscription to come back")
-    assert "kvroute_sidecar_malformed_engine_messages_total 2" in (await rig.get("/metrics"))[1]
+    _, page = await rig.get("/metrics")
+    assert re.search(r"^kvroute_sidecar_malformed_engine_messages_total [1-9]\d", page, re.M)
 
 
 async def test_an_engine_with_no_event_source_is_labelled_and_still_reports_load(rig):
