@@ -12,10 +12,11 @@ import uvloop
 from kvroute_bench.live import replay
 from kvroute_bench.live.bodies import PromptForm
 from kvroute_bench.live.replay import MAX_IN_FLIGHT
-from kvroute_bench.options import WORKLOADS_HELP, Number, trace_options
+from kvroute_bench.options import WORKLOADS_HELP, trace_options
 from kvroute_bench.progress import progress_bar
 from kvroute_bench.report import Summary, format_json, format_table
 from kvroute_bench.traces import load_trace
+from kvroute_common.flags import Number
 
 log = logging.getLogger(__name__)
 

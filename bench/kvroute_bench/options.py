@@ -1,30 +1,18 @@
 """The arguments that `bench` and `simulate` share."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
 from kvroute_bench.traces import CHUNK_TOKENS, WORKLOADS
+from kvroute_common.flags import Number
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 WORKLOADS_HELP = "\b\nTRACE can also name a generated workload:\n" + "\n".join(
     f"  {name:7} {workload.summary}" for name, workload in WORKLOADS.items()
 )
-
-
-class Number(click.FloatRange):
-    """A range that also refuses NaN, which compares false with both of its ends."""
-
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if math.isnan(number):
-            self.fail(f"{value!r} is not a number.", param, ctx)
-        return number
 
 
 class CommaSeparated(click.ParamType[list[Any]]):

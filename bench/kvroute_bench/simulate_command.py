@@ -10,7 +10,7 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from kvroute_bench.options import WORKLOADS_HELP, CommaSeparated, Number, trace_options
+from kvroute_bench.options import WORKLOADS_HELP, CommaSeparated, trace_options
 from kvroute_bench.progress import progress_bar
 from kvroute_bench.report import Summary, format_json, format_table
 from kvroute_bench.sim.blocks import tokenized
@@ -19,6 +19,7 @@ from kvroute_bench.sim.sizing import MAX_WORKERS, fewest_workers
 from kvroute_bench.sim.sweep import Point, Sweep, by_policy, labelled
 from kvroute_bench.traces import Trace, load_trace
 from kvroute_common.errors import UserError
+from kvroute_common.flags import Number
 from kvroute_operator.spec import Autoscaling
 from kvroute_router.prompts import load_encoder
 from kvroute_router.routing.policies import POLICIES, load_policy

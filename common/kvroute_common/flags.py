@@ -8,11 +8,17 @@ import click
 PORT = click.IntRange(0, 65535)
 
 
-class Seconds(click.FloatRange):
-    name = "seconds"
+class Number(click.FloatRange):
+    """A range that also refuses NaN, which compares false with both of its ends."""
+
+    name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        if math.isnan(seconds):
-            self.fail("nan is not a number of seconds.", param, ctx)
-        return seconds
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+class Seconds(Number):
+    name = "seconds"

@@ -47,8 +47,9 @@ async def listen(
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, backlog=BACKLOG, ssl_context=tls).start()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         await runner.cleanup()
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else str(error)
         raise UserError(f"cannot listen on {host}:{port}: {cause}") from error
     return int(runner.addresses[0][1])

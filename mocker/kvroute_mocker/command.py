@@ -2,30 +2,19 @@
 
 import asyncio
 import logging
-import math
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from kvroute_common import wire
-from kvroute_common.flags import PORT
+from kvroute_common.flags import PORT, Number
 from kvroute_common.serving import run_until_signalled
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.server import Mocker
 
 log = logging.getLogger(__name__)
 DEFAULTS = MockerConfig()
-
-
-class Number(click.FloatRange):
-    """A range that NaN is not in."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if math.isnan(number):
-            self.fail(f"{value} is not a number.", param, ctx)
-        return number
 
 
 @click.command()

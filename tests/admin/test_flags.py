@@ -14,7 +14,7 @@ from support.processes import free_port
         ("--pool", "p" * 5000, "--pool must be"),
         ("--policy", "fastest", "no policy 'fastest'"),
         ("--discover-dns", "localhost", "is not NAME:PORT"),
-        ("--queue-seconds", "nan", "not a number of seconds"),
+        ("--queue-seconds", "nan", "not a number"),
     ],
     ids=lambda text: text[:20],
 )

@@ -32,6 +32,7 @@ def test_a_flag_can_come_from_the_environment():
         ("router --policy nope", "no policy 'nope'"),
         ("router --discover-dns workers", "not NAME:PORT"),
         ("router --admin-port 0 --tokenizer ./missing", "missing"),
+        ("mocker --host 127.0..1", "cannot listen on 127.0..1"),
         ("serve --worker 127.0.0.1:1", "http://HOST:PORT"),
         ("serve --worker http://127.0.0.1:1,event=x", "a key of events"),
         ("serve --worker http://127.0.0.1:1 --worker http://127.0.0.1:1/", "given twice"),

@@ -4,8 +4,9 @@ import json
 
 import click
 
-from kvroute_bench.options import WORKLOADS_HELP, Number
+from kvroute_bench.options import WORKLOADS_HELP
 from kvroute_bench.traces import WORKLOADS, load_trace
+from kvroute_common.flags import Number
 
 
 @click.command(epilog=WORKLOADS_HELP)
