@@ -77,11 +77,23 @@ async def test_route_takes_other_routes_bodies_and_refuses_bad_ones(start_pool):
         ([], 400),
         ({}, 400),
         ({"token_ids": [-1]}, 400),
+        ({"token_ids": "hello"}, 400),
+        ({"token_ids": ["hello"]}, 400),
         (chat(5, model="x"), 404),
     ):
         async with pool.http.post(f"{pool.router.admin_url}/route", json=bad) as reply:
             assert reply.status == status, bad
             assert set((await reply.json())["error"]) == {"message", "type", "code"}
+
+
+async def test_route_reads_a_prompt_however_it_is_given(start_pool):
+    pool = await start_pool(["w0"])
+    for path, body in (
+        ("/route", {"prompt": [5, 6, 7], "token_ids": None, "messages": None}),
+        ("/route", {"token_ids": [5, 6, 7], "prompt": None}),
+        ("/route?path=/v1/completions", {"token_ids": [5, 6, 7]}),
+    ):
+        assert (await pool.admin(path, body))["prompt_tokens"] == 3
 
 
 async def test_a_gateway_reserves_reports_and_frees(start_pool):

@@ -1,6 +1,7 @@
 """`/route` explains a choice. `/reservations` makes one, for a gateway that proxies by itself."""
 
 import codecs
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -26,6 +27,8 @@ Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 _TOO_MANY = Refusal(429, "too_many_reservations", "Free some reservations first.", 1)
 _FINAL_OUTCOMES = [outcome.value for outcome in Outcome if outcome is not Outcome.RETRIED]
+_NULL = msgspec.Raw(b"null")
+_LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*[\d\]]")
 
 
 class DecisionApi:
@@ -90,9 +93,7 @@ class DecisionApi:
         except web.HTTPRequestEntityTooLarge:
             message = f"The body is larger than {request.client_max_size} bytes."
             raise ApiError(413, "body_too_large", message) from None
-        path = request.query.get("path")
-        if path is None:
-            path, raw = _guess_route(raw)
+        path, raw = _as_request(request.query.get("path"), raw)
         route = (await self._intake.admit(path, raw, request.headers)).route
         if route.fallback_reason == "invalid_request":
             message = "The body has no usable messages, prompt or token_ids for this route."
@@ -101,21 +102,27 @@ class DecisionApi:
 
 
 class _Shape(msgspec.Struct):
-    messages: msgspec.Raw = msgspec.Raw()
-    token_ids: msgspec.Raw = msgspec.Raw()
+    """Left undecoded, because a prompt may be huge and intake decodes it off the event loop."""
+
+    messages: msgspec.Raw = _NULL
+    token_ids: msgspec.Raw = _NULL
 
 
-def _guess_route(raw: bytes) -> tuple[str, bytes]:
+def _as_request(path: str | None, raw: bytes) -> tuple[str, bytes]:
+    """The route and body that a client would have sent."""
+    if path is not None and path != COMPLETIONS:
+        return path, raw
+    raw = raw.removeprefix(codecs.BOM_UTF8)
     try:
-        shape = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=_Shape)
+        shape = msgspec.json.decode(raw, type=_Shape)
     except MALFORMED:
         # Intake says what is wrong with it.
         return CHAT, raw
-    if shape.token_ids:
-        return COMPLETIONS, bodies.edit(
-            raw.removeprefix(codecs.BOM_UTF8), {"prompt": shape.token_ids}
-        )
-    return CHAT if shape.messages else COMPLETIONS, raw
+    if shape.token_ids == _NULL:
+        return path or (COMPLETIONS if shape.messages == _NULL else CHAT), raw
+    if not _LIST_OF_NUMBERS.match(memoryview(shape.token_ids)):
+        raise ApiError(400, "invalid_prompt", "token_ids must be a list of integers.")
+    return COMPLETIONS, bodies.edit(raw, {"prompt": shape.token_ids})
 
 
 def _explain(choice: Choice) -> dict[str, Any]:
