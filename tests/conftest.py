@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def restored_logging():
+    """A command that runs inside a test configures logging for the whole process."""
+    handlers, level = logging.root.handlers[:], logging.root.level
+    yield
+    logging.root.handlers[:] = handlers
+    logging.root.setLevel(level)
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("kvroute"):
+            logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture
