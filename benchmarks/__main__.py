@@ -87,8 +87,9 @@ def main(
     text = f"{heading}\n\n{report.markdown(rows)}\n"
     click.echo(text)
     out.mkdir(parents=True, exist_ok=True)
-    (out / "results.md").write_text(text)
-    (out / "results.json").write_bytes(report.as_json(found, rows))
+    stem = "-".join(["results", *groups])
+    (out / f"{stem}.md").write_text(text)
+    (out / f"{stem}.json").write_bytes(report.as_json(found, rows))
     sys.exit(failed)
 
 

@@ -1,6 +1,5 @@
 """The peers and the tokenizer, each installed on first use into one folder."""
 
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -52,9 +51,9 @@ class Peers:
     def _ensure(self, name: str, title: str, install: Callable[[Path], None]) -> Path:
         target = self.folder / name
         finished = target / ".installed"
-        if not finished.exists():
+        # The title has the version, so a new one is installed over the old.
+        if not finished.exists() or finished.read_text() != title:
             click.echo(f"Installing {title} in {target}", err=True)
-            shutil.rmtree(target, ignore_errors=True)
             install(target)
-            finished.touch()
+            finished.write_text(title)
         return target

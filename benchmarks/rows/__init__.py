@@ -1,1 +1,1 @@
-"""One module per group of rows. Each has `async def measure(setup) -> list[Row]`."""
+"""Each group of rows is an async function from a `Setup` to a list of `Row`."""
