@@ -15,6 +15,7 @@ test: .venv/dev-installed programs
 
 soak: .venv/dev-installed programs
 	$(BIN)/pytest -m soak
+	PYTHONPATH=tests $(BIN)/python -m simulation 10000
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check
