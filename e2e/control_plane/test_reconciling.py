@@ -225,8 +225,8 @@ def test_the_routers_reports_drive_status_and_scaling(kube, namespace, router_st
     model.wait_for_condition("Ready", "True", "Asleep")
     generation = model.get()["metadata"]["generation"]
     router_status.update(workers=[], idle_seconds=0, queued_requests=50)
-    model.wait_for_condition("Ready", "True", "Waking")
-    assert model.deployment("worker")["spec"]["replicas"] == 1
+    # Waking lasts only until the scheduler refuses the pod, since this cluster has no node.
+    wait_for(lambda: model.deployment("worker")["spec"]["replicas"] == 1, "one worker to start")
     assert model.get()["metadata"]["generation"] == generation
     assert condition(model.get(), "Ready")["observedGeneration"] == generation
 
