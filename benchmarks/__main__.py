@@ -22,6 +22,7 @@ GROUPS = {
     "ttft-3": routing.at_speed_3,
     "ttft-7": routing.at_speed_7,
     "long-prefixes": routing.with_long_prefixes,
+    "replicas": routing.with_three_routers,
     "lookup": lookup.measure,
     "index": index.measure,
     "fleet": fleet.measure,
@@ -50,7 +51,7 @@ def conditions(repeat: int) -> dict[str, str]:
 @click.option(
     "--trace",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Mooncake's conversation_trace.jsonl, which ttft-3 and ttft-7 replay.",
+    help="Mooncake's conversation_trace.jsonl, which ttft-3, ttft-7 and replicas replay.",
 )
 @click.option("--peers", "peers_folder", type=FOLDER, default=".tools/peers", help="Install here.")
 @click.option("--out", type=FOLDER, default=".cache/bench", help="Write results and logs here.")

@@ -19,6 +19,8 @@ class Router(NamedTuple):
     pid: int
     client: Client
     admin_url: str = ""
+    # Clients of the pool's other routers.
+    replicas: Sequence[Client] = ()
 
 
 Start = Callable[[Rig, Sequence[Engine]], Awaitable[Router]]
@@ -49,7 +51,7 @@ async def start_router(rig: Rig, nats: str, min_workers: int, probe_port: int = 
     admin_url = f"http://127.0.0.1:{admin_port}"
     module, *probe = ("benchmarks.rig.probe", str(probe_port)) if probe_port else ("kvroute",)
     pid = rig.spawn_module(
-        "router",
+        f"router-{port}",
         module,
         *(*probe, "router", "--nats", nats, "--pool", POOL, "--tokenizer", rig.peers.model),
         *("--port", port, "--admin-port", admin_port, "--min-workers", min_workers),
@@ -62,13 +64,13 @@ async def listed_workers(rig: Rig, router: Router) -> list[dict[str, Any]]:
     return list(msgspec.json.decode(await rig.get(f"{router.admin_url}/workers"))["workers"])
 
 
-async def kvroute(rig: Rig, engines: Sequence[Engine]) -> Router:
+async def kvroute(rig: Rig, engines: Sequence[Engine], replicas: int = 1) -> Router:
     nats = rig.nats()
     for number, engine in enumerate(engines):
         await start_sidecar(rig, nats, f"sidecar-{number}", engine)
-    router = await start_router(rig, nats, len(engines))
+    router, *others = [await start_router(rig, nats, len(engines)) for _ in range(replicas)]
     await rig.until(router.client.serves, "the router's first answer")
-    return router
+    return router._replace(replicas=[other.client for other in others])
 
 
 async def vllm_router(rig: Rig, engines: Sequence[Engine]) -> Router:

@@ -11,7 +11,8 @@ import random
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.report import Row
@@ -80,10 +81,11 @@ async def _replay(
         await set_pace(rig, engines, PACE)
         router = await start(rig, engines)
         await asyncio.sleep(3)
+        clients, balancer = [router.client, *router.replicas], random.Random(1)
         started, sent = time.monotonic(), []
         for due_seconds, request in schedule:
             await asyncio.sleep(max(0, started + due_seconds - time.monotonic()))
-            sent.append(asyncio.create_task(router.client.send(request)))
+            sent.append(asyncio.create_task(balancer.choice(clients).send(request)))
         answers = require_success(await asyncio.gather(*sent))
         stats = await total_stats(rig, engines)
     prefill_seconds = (stats.prompt_tokens - stats.hit_tokens) * PACE.prefill_seconds
@@ -126,17 +128,45 @@ async def _compare(
     ]
 
 
+def _read(trace: Path) -> list[Arrival]:
+    with trace.open(encoding="utf-8-sig") as file:
+        lines = itertools.islice(filter(str.strip, file), TRACE_REQUESTS)
+        return [Arrival(*map(json.loads(line).__getitem__, Arrival._fields)) for line in lines]
+
+
+def _no_trace(what: str) -> list[Row]:
+    note = "needs --trace, with Mooncake's conversation_trace.jsonl"
+    return [Row(f"Mean TTFT and hit rate, {what}", "", None, note=note)]
+
+
 async def _on_trace(
     setup: Setup, speed: int, ttft_limit: float, hit_limit: float | None
 ) -> list[Row]:
     what = f"conversation trace at {speed}x"
     if setup.trace is None:
-        note = "needs --trace, with Mooncake's conversation_trace.jsonl"
-        return [Row(f"Mean TTFT and hit rate, {what}", "", None, note=note)]
-    with setup.trace.open(encoding="utf-8-sig") as file:
-        lines = itertools.islice(filter(str.strip, file), TRACE_REQUESTS)
-        arrivals = [Arrival(*map(json.loads(line).__getitem__, Arrival._fields)) for line in lines]
-    return await _compare(setup, what, arrivals, speed, ttft_limit, hit_limit)
+        return _no_trace(what)
+    return await _compare(setup, what, _read(setup.trace), speed, ttft_limit, hit_limit)
+
+
+async def with_three_routers(setup: Setup) -> list[Row]:
+    """Each request goes to a router at random, as through a Service."""
+    what = "three routers, conversation trace at 3x"
+    if setup.trace is None:
+        return _no_trace(what)
+    schedule = list(_schedule(_read(setup.trace), 3, Vocabulary(setup.peers.model)))
+    one = await _replay(setup, "one", routers.kvroute, schedule)
+    three = await _replay(setup, "three", partial(routers.kvroute, replicas=3), schedule)
+    return [
+        Row(
+            f"Mean TTFT at the client, {what}",
+            *("ms", three.ttft_ms, 1.1, False, "one router", one.ttft_ms),
+            f"workers' part {three.workers_ttft_ms:.0f} and {one.workers_ttft_ms:.0f} ms",
+        ),
+        Row(
+            f"Hit rate, {what}",
+            *("%", three.hit_rate * 100, 0.97, True, "one router", one.hit_rate * 100),
+        ),
+    ]
 
 
 async def at_speed_3(setup: Setup) -> list[Row]:

@@ -127,6 +127,7 @@ class Router:
         config, fleet = self.config, self.fleet
         yield self._tick()
         yield self._share_load()
+        yield self._share_dispatches()
         yield self._sweep()
         yield self._monitor.run()
         yield probe_workers(fleet, config.proxy.engine_api_key)
@@ -149,6 +150,14 @@ class Router:
         while True:
             await self._link.share_load(time.monotonic())
             await asyncio.sleep(MIN_GAP_SECONDS if self._replicas else 10 * MIN_GAP_SECONDS)
+
+    async def _share_dispatches(self) -> None:
+        """At once, because until other replicas hear of a choice they may make the same one."""
+        dispatched = asyncio.Event()
+        self.dispatcher.on_dispatch = lambda: dispatched.set() if self._replicas else None
+        while await dispatched.wait():
+            dispatched.clear()
+            await self._link.share_load(time.monotonic())
 
     async def _sweep(self) -> None:
         while True:

@@ -69,6 +69,13 @@ def test_little_is_lost_without_streams_or_with_replicas(chat, options):
     assert other.ttft_mean_ms <= 1.1 * kv.ttft_mean_ms
 
 
+def test_three_routers_lose_little_when_requests_come_in_bursts():
+    trace = load_trace("none", limit=800).at_rate(8)
+    trace = Trace([r._replace(arrival_s=r.arrival_s // 0.5 * 0.5) for r in trace.requests])
+    one, three = (simulate(trace, Scenario(routers=count)) for count in (1, 3))
+    assert three.ttft_mean_ms <= 1.1 * one.ttft_mean_ms
+
+
 def test_learning_which_workers_are_slow_lowers_ttft(chat):
     trace, _ = chat
     learning, blind = (

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from kvroute_common.hashing import pack_hashes
 from kvroute_router.metrics import Outcome
-from kvroute_router.routing import bindings
+from kvroute_router.routing import bindings, replicas
 from kvroute_router.routing.promises import Promise
 from kvroute_router.routing.replicas import Replicas
 from support.pool import Pool, tokens
@@ -34,6 +34,41 @@ def test_load_and_promises_reach_the_other_router():
     assert pair.b.lease(PROMPT + tokens(50, 1)).worker.id == home
     pair.exchange()
     assert pair.a.described(home)["active_requests"] == 2
+
+
+def burst(pair, seed):
+    """Both routers place two prompts before either hears of the other's. Returns the workers."""
+    leases = [
+        pool.lease(tokens(4096, 4 * seed + number))
+        for number, pool in enumerate((pair.a, pair.a, pair.b, pair.b))
+    ]
+    pair.of_b.on_message(pair.of_a.share(pair.a.now), pair.a.now)
+    pair.of_a.on_message(pair.of_b.share(pair.b.now), pair.b.now)
+    for lease in leases:
+        lease.end(Outcome.OK, pair.a.now)
+    pair.exchange(0.5)
+    return {lease.worker.id for lease in leases}
+
+
+def test_after_one_burst_routers_keep_out_of_each_others_way():
+    pair = Pair()
+    burst(pair, 0)
+    assert [len(burst(pair, seed)) for seed in range(1, 9)] == [4] * 8
+
+
+def test_once_bursts_are_over_a_router_uses_every_worker_again():
+    pair = Pair()
+    burst(pair, 0)
+    pair.exchange(90)
+    assert len({pair.a.run(tokens(64, seed)) for seed in range(100, 140)}) == 4
+
+
+def test_a_burst_of_news_goes_at_once_and_a_flood_is_paced():
+    pair, sent = Pair(), 0
+    for seed in range(100):
+        pair.a.lease(tokens(8, seed))
+        sent += pair.of_a.share(pair.a.now) is not None
+    assert replicas.BURST_SHARES // 2 < sent <= replicas.BURST_SHARES + 1
 
 
 def test_a_lost_share_heals():

@@ -1,6 +1,7 @@
 """The targets that could take one kind of request, laid out for matching in arrays."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,12 @@ class Group:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def places_by_name(self) -> Ints:
+        """Each target's place in an order that every router agrees on."""
+        ordered = sorted(self.targets, key=lambda target: (target.worker.id, target.rank))
+        return np.argsort([self.position[target] for target in ordered])
 
     def where(self, keep: Callable[[Target], bool]) -> "Group":
         return Group([target for target in self.targets if keep(target)], self.adapter)

@@ -6,6 +6,7 @@ from kvroute_router.pool import loads
 from kvroute_router.pool.fleet import Fleet
 from kvroute_router.pool.group import Group
 from kvroute_router.pool.loads import Floats
+from kvroute_router.routing.contention import Contention
 from kvroute_router.routing.popularity import Popularity
 from kvroute_router.routing.promises import Promises
 from kvroute_router.routing.request import RouteRequest
@@ -25,12 +26,14 @@ class Candidates:
         fleet: Fleet,
         promises: Promises,
         popularity: Popularity,
+        contention: Contention,
         now: float,
     ) -> None:
         self.request = request
         self.group = group
         self.prompt_tokens = request.prompt_tokens
         self._popularity = popularity
+        self._contention = contention
         self._now = now
         self._loads = fleet.loads.values.take(group.slots, axis=1)
         self._likely_blocks: list[tuple[int, bytes, Floats]] = []
@@ -78,6 +81,11 @@ class Candidates:
         """That, less what the engine should have computed by now."""
         left = loads.prefill_left(self._loads, self._now)
         return left + self._figure(loads.OUTSIDE_PREFILL_TOKENS)
+
+    @property
+    def unseen_prefill_tokens(self) -> Floats:
+        """Prefill that other routers are likely to be sending it at this moment."""
+        return self._contention.unseen_tokens(self.group, self._now)
 
     @property
     def held_requests(self) -> Floats:

@@ -108,8 +108,9 @@ class Chooser:
     def _choose(
         self, request: RouteRequest, group: Group, policy: Policy, rng: random.Random, now: float
     ) -> Choice:
+        ledger = self._ledger
         candidates = Candidates(
-            request, group, self._fleet, self._ledger.promises, self.popularity, now
+            request, group, self._fleet, ledger.promises, self.popularity, ledger.contention, now
         )
         try:
             return _cheapest(candidates, policy, rng, "load" if policy is _BY_LOAD else "cost")

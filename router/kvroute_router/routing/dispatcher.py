@@ -53,6 +53,7 @@ class Dispatcher:
         self.ledger = Ledger(fleet, policy, settings)
         self.queue = RequestQueue[Decision](settings.queue_requests, settings.queue_bytes)
         self.last_busy_at: float | None = None
+        self.on_dispatch: Callable[[], None] = lambda: None
         self._chooser = Chooser(self.ledger, settings)
         self._rng = rng or random.Random()
         self._dispatch_count = 0
@@ -208,6 +209,8 @@ class Dispatcher:
         if not request.failed_workers:
             self._learn_from(request, plan, now)
         self._dispatch_count += 1
+        self.ledger.contention.on_dispatch(now)
+        self.on_dispatch()
         for choice in filter(None, plan):
             self.fleet.loads.values[loads.LAST_DISPATCH, choice.target.slot] = self._dispatch_count
             self.fleet.loads.values[loads.SENT_SINCE_REPORT, choice.target.slot] += 1

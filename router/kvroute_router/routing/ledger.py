@@ -8,6 +8,7 @@ from itertools import count
 from kvroute_router.pool.fleet import Fleet
 from kvroute_router.pool.worker import Target
 from kvroute_router.routing.bindings import Bindings
+from kvroute_router.routing.contention import Contention
 from kvroute_router.routing.policies import Policy
 from kvroute_router.routing.promises import Promise, Promises
 from kvroute_router.routing.self_check import SelfCheck
@@ -30,6 +31,7 @@ class Ledger:
         self.promises = Promises()
         self.speed = PrefillSpeed(fleet.loads, settings.learn_speed)
         self.traffic = Traffic()
+        self.contention = Contention()
         self.self_check = SelfCheck(fleet.metrics)
         self.sessions = Bindings(settings.session_seconds)
         self.responses = Bindings(RESPONSE_LIFETIME_SECONDS)

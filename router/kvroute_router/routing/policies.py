@@ -43,6 +43,8 @@ class KvPolicy(Policy):
     holds_requests = True
     # A second copy of a prefix evicts something else. The full rebate cancels its prefill.
     copy_weight = 1 / REBATE
+    # Two routers' prompts that meet on a worker share a pass, and so each delays the other.
+    collision_weight = 2.0
     # Running requests slow every pass, mostly by their context.
     request_tokens = 10.0
     context_weight = 0.008
@@ -55,13 +57,15 @@ class KvPolicy(Policy):
         slowness, uncached = candidates.slowness, candidates.uncached_tokens
         # The queue lets the shorter of two requests go first, and only that one delays the other.
         held = np.minimum(candidates.held_prefill_tokens, candidates.held_requests * uncached)
+        unseen = self.collision_weight * candidates.unseen_prefill_tokens
+        ahead = candidates.remaining_prefill_tokens + unseen + held
         active = candidates.active_requests * slowness
         fair = self.crowded_ratio * active.sum() / len(active) + self.crowded_slack_requests
         crowding = self.crowded_request_tokens * np.maximum(active - fair, 0)
         # Idle workers tie with the fastest of them, so that a quiet pool uses every cache.
         idle_slowness = slowness.min(where=active == 0, initial=np.inf)
         return {
-            "queued_prefill": (candidates.remaining_prefill_tokens + held) * slowness,
+            "queued_prefill": ahead * slowness,
             "uncached": uncached * np.where(active, slowness, idle_slowness),
             "second_copy": self.copy_weight * candidates.copy_tokens,
             "active_requests": self.request_tokens * active + crowding,

@@ -17,8 +17,9 @@ from kvroute_router.routing.ledger import Ledger
 from kvroute_router.routing.promises import Promise
 
 FULL_SHARE_SECONDS = 1.0
-# Each replica decodes every share, so news goes out at once and then no faster than this.
+# Each replica decodes every share, so news goes out at once, but after a burst only this often.
 MIN_GAP_SECONDS = 0.005
+BURST_SHARES = 16
 EXPIRY_SECONDS = 3.5
 MAX_REPLICAS = 256
 MAX_SHARED_PROMISES = 256
@@ -75,7 +76,7 @@ class Replicas:
         self._fleet = ledger.fleet
         self._others: dict[str, _Replica] = {}
         self._seq = 0
-        self._shared_at = self._fully_shared_at = float("-inf")
+        self._may_share_at = self._fully_shared_at = float("-inf")
 
     def __len__(self) -> int:
         """The other routers that have been heard lately."""
@@ -88,10 +89,12 @@ class Replicas:
         if is_full:
             self._fully_shared_at = now
             self._expire(now)
-        elif not (self._others and ledger.has_news and now - self._shared_at >= MIN_GAP_SECONDS):
+        elif not (self._others and ledger.has_news and now >= self._may_share_at):
             return None
         self._seq += 1
-        self._shared_at, ledger.has_news = now, False
+        ledger.has_news = False
+        saved_up_at = now - BURST_SHARES * MIN_GAP_SECONDS
+        self._may_share_at = max(self._may_share_at, saved_up_at) + MIN_GAP_SECONDS
         promises = (promise for awaited in ledger.awaited.values() for promise in awaited)
         share = RouterShare(
             self.router_id,
@@ -114,6 +117,7 @@ class Replicas:
             if share.router == self.router_id or len(self._others) >= MAX_REPLICAS:
                 return
             replica = self._others[share.router] = _Replica()
+            self._ledger.contention.take_seat(self.router_id, self._others)
             # It may have just started, and should not wait a second to learn our load.
             self._fully_shared_at = float("-inf")
         if share.seq <= replica.seq:
@@ -131,6 +135,7 @@ class Replicas:
                 self._replace_promises(replica, [])
                 self._replace_loads(replica, [], now)
                 del self._others[router_id]
+                self._ledger.contention.take_seat(self.router_id, self._others)
 
     def _replace_loads(self, replica: _Replica, shared: list[SharedLoad], now: float) -> None:
         before = replica.loads
@@ -144,6 +149,8 @@ class Replicas:
             was_idle = not table.values[loads.PREFILL_TOKENS, target.slot]
             context = new.context_tokens - old.context_tokens
             table.add(target.slot, new.requests - old.requests, prefill, context)
+            if prefill > 0:
+                self._ledger.contention.on_others_prefill(prefill, now)
             if was_idle or prefill < 0:
                 self._ledger.speed.begin_stretch(target, now)
 
