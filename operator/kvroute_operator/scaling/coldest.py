@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kvroute_common.status import PoolStatus
 
-# What the routing policy charges for one request in flight.
+# What one request in flight is worth, in tokens of hits.
 REQUEST_COST_TOKENS = 200
 
 
