@@ -8,7 +8,7 @@ from kvroute_sidecar.batcher import blocks_that_fit
 from kvroute_sidecar.cache import RankCache
 
 # A router loads a page of this many in a few milliseconds.
-MAX_PAGE_BLOCKS = 32_768
+MAX_PAGE_BLOCKS = 16_384
 UNUSED_SECONDS = 3.0
 MAX_KEPT = 512
 MAX_KEPT_BLOCKS = 2**22
