@@ -19,6 +19,7 @@ from kvroute_router.proxy.intake import CHAT, COMPLETIONS, Intake
 from kvroute_router.routing.acquire import acquire
 from kvroute_router.routing.chooser import Choice
 from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.routing.policies import total
 from kvroute_router.routing.request import Refusal, RouteRequest
 from kvroute_router.routing.reservations import Reservations
 
@@ -130,8 +131,9 @@ def _explain(choice: Choice) -> dict[str, Any]:
     prompts = candidates.request.prompts
     prompt_tokens = prompts[0].length if prompts else 0
     size = len(candidates)
-    terms = {name: np.broadcast_to(term, size).tolist() for name, term in choice.terms.items()}
-    costs = choice.costs.tolist()
+    priced = choice.policy.terms(candidates)
+    terms = {name: np.broadcast_to(term, size).tolist() for name, term in priced.items()}
+    costs = total(priced, size).tolist()
     cached, reusable = candidates.cached_tokens.tolist(), candidates.reusable_tokens.tolist()
     return {
         "worker": target.worker.id,

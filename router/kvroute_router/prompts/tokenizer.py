@@ -1,6 +1,7 @@
 """A model's tokenizer, built as Transformers builds it, with packed output."""
 
 import json
+import struct
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from kvroute_common.errors import UserError
 from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_router.prompts.model_files import ModelFiles, NoLocalTokenizerError
 
+# Up to here a list of ids is cheaper than an array.
+_SHORT_CHARS = 1024
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Transformers 5 trusts `tokenizer_class` for these models, and takes most others' files as is.
 _REBUILT_MODEL_TYPES = ("", "llama", "gpt2", "starcoder2")
@@ -83,5 +86,7 @@ class PackedTokenizer:
         self.opening, self.closing = framed[:start], framed[start + len(bare) :]
 
     def encode(self, text: str) -> bytes:
-        ids = self.compiled.encode(text, add_special_tokens=False).ids_dlpack
-        return np.from_dlpack(ids).astype("<u4").tobytes()
+        encoding = self.compiled.encode(text, add_special_tokens=False)
+        if len(text) <= _SHORT_CHARS:
+            return struct.pack(f"<{len(ids := encoding.ids)}I", *ids)
+        return np.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()

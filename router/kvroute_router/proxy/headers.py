@@ -1,6 +1,6 @@
 """Which headers cross the router, as the lines that go on the wire."""
 
-import os
+import random
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -35,7 +35,7 @@ def copy(headers: Iterable[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> 
 
 
 def request_id(offered: str | None) -> str:
-    return offered if offered and _is_plain_id(offered) else os.urandom(16).hex()
+    return offered if offered and _is_plain_id(offered) else random.randbytes(16).hex()
 
 
 @lru_cache(maxsize=4096)

@@ -25,6 +25,8 @@ Headers = list[tuple[bytes, bytes]]
 # Engines close an idle connection after five seconds.
 IDLE_SECONDS = 4.0
 MAX_HEAD_BYTES = 64 * 1024
+# Copying this much is cheaper than a write of two buffers.
+_COPIED_BODY_BYTES = 16 * 1024
 
 
 class StaleConnection(EngineFailure):
@@ -60,7 +62,10 @@ class EngineConnection(asyncio.Protocol):
         self._requests += 1
         self._status = self._head_bytes = 0
         self._in_body = self._ended = self._reusable = False
-        self.transport.writelines((head, body))
+        if len(body) <= _COPIED_BODY_BYTES:
+            self.transport.write(head + body)
+        else:
+            self.transport.writelines((head, body))
 
     def abort(self) -> None:
         """Closes the connection, which makes the engine drop the request."""

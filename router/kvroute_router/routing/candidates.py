@@ -34,7 +34,7 @@ class Candidates:
         self.prompt_tokens = request.prompt_tokens
         self._popularity = popularity
         self._contention = contention
-        self._now = now
+        self.now = now
         self._loads = fleet.loads.values.take(group.slots, axis=1)
         self._likely_blocks: list[tuple[int, bytes, Floats]] = []
         reported_parts, likely_parts, offset = [], [], 0
@@ -66,7 +66,7 @@ class Candidates:
         """
         return _joined(
             [
-                self._popularity.copy_blocks(hashes, likely, self._now) * block_size
+                self._popularity.copy_blocks(hashes, likely, self.now) * block_size
                 for block_size, hashes, likely in self._likely_blocks
             ]
         )
@@ -79,13 +79,13 @@ class Candidates:
     @property
     def remaining_prefill_tokens(self) -> Floats:
         """That, less what the engine should have computed by now."""
-        left = loads.prefill_left(self._loads, self._now)
+        left = loads.prefill_left(self._loads, self.now)
         return left + self._figure(loads.OUTSIDE_PREFILL_TOKENS)
 
     @property
     def unseen_prefill_tokens(self) -> Floats:
         """Prefill that other routers are likely to be sending it at this moment."""
-        return self._contention.unseen_tokens(self.group, self._now)
+        return self._contention.unseen_tokens(self.group, self.now)
 
     @property
     def held_requests(self) -> Floats:
@@ -127,6 +127,11 @@ class Candidates:
     def last_dispatch(self) -> Floats:
         """Rises with every request that this router sends; 0 for a candidate that has had none."""
         return self._figure(loads.LAST_DISPATCH)
+
+    def load_columns(self) -> list[list[float]]:
+        """Each candidate's figures, in the order that `loads` numbers them."""
+        columns: list[list[float]] = self._loads.T.tolist()
+        return columns
 
     def _figure(self, figure: int) -> Floats:
         row: Floats = self._loads[figure]

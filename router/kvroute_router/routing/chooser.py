@@ -1,17 +1,18 @@
 """Picks the target, or the pair of targets, for a request. Choosing changes no state."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kvroute_router.pool.group import Group
-from kvroute_router.pool.loads import Floats
 from kvroute_router.pool.worker import Target
+from kvroute_router.routing import small_pool
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.ledger import Ledger
-from kvroute_router.routing.policies import DecodePolicy, LeastLoadedPolicy, Policy, Terms
+from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
 from kvroute_router.routing.popularity import Popularity
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
@@ -25,8 +26,7 @@ _FOR_DECODE = DecodePolicy()
 @dataclass(slots=True)
 class Choice:
     candidates: Candidates
-    terms: Terms
-    costs: Floats
+    policy: Policy
     position: int
     # cost, load, scoring_failed, session or response.
     reason: str
@@ -132,7 +132,7 @@ class Chooser:
             if position is not None and (
                 reason == "response" or not self._is_overloaded(candidates, position)
             ):
-                return Choice(candidates, choice.terms, choice.costs, position, reason)
+                return Choice(candidates, choice.policy, position, reason)
         return choice
 
     def _is_overloaded(self, candidates: Candidates, position: int) -> bool:
@@ -153,10 +153,12 @@ def _untried(group: Group, request: RouteRequest) -> Group:
 
 
 def _cheapest(candidates: Candidates, policy: Policy, rng: random.Random, reason: str) -> Choice:
-    terms = policy.terms(candidates)
-    costs = np.zeros(len(candidates))
-    for term in terms.values():
-        costs += term
-    # A cost that is not a number leaves no tie, and raises.
-    ties = (costs == costs[costs.argmin()]).nonzero()[0]
-    return Choice(candidates, terms, costs, int(ties[rng.randrange(len(ties))]), reason)
+    if type(policy) is KvPolicy and len(candidates) <= small_pool.MAX_CANDIDATES:
+        few = small_pool.kv_costs(policy, candidates)
+        lowest = min(few)
+        ties: Sequence[int] = [position for position, cost in enumerate(few) if cost == lowest]
+    else:
+        costs = total(policy.terms(candidates), len(candidates))
+        # A cost that is not a number leaves no tie, and raises.
+        ties = (costs == costs[costs.argmin()]).nonzero()[0].tolist()
+    return Choice(candidates, policy, ties[rng.randrange(len(ties))], reason)

@@ -22,6 +22,13 @@ ENTRY_POINT_GROUP = "kvroute.policies"
 Terms = dict[str, Floats]
 
 
+def total(terms: Terms, candidate_count: int) -> Floats:
+    costs = np.zeros(candidate_count)
+    for term in terms.values():
+        costs += term
+    return costs
+
+
 class Policy(ABC):
     # Whether a request waits at the router while its chosen worker is saturated.
     holds_requests = False

@@ -25,7 +25,6 @@ RESCALE_AFTER_HALF_LIVES = 20
 SAMPLED_DEPTHS = np.unique(np.geomspace(1, 2**24, 120).astype(np.intp))
 _DEPTHS = SAMPLED_DEPTHS.tolist()
 _SAMPLED_POSITIONS = SAMPLED_DEPTHS - 1
-_EDGES = np.concatenate([[0], SAMPLED_DEPTHS]).astype(np.float64)
 
 
 class Popularity:
@@ -47,18 +46,21 @@ class Popularity:
         Less a rebate for blocks that are hot.
         """
         block_count = len(hashes) // HASH_BYTES
-        counts = self._counters[_counter_numbers(hashes)]
-        fade = self._fade(now)
-        if not len(counts) or float(counts[0]) * fade <= 1:
-            return block_count - held_blocks
-        uses = np.maximum(np.minimum.accumulate(counts) * fade, 1)
-        # A sample speaks for the blocks since the one before it; the last also for the tail.
-        edges = _EDGES[: len(counts) + 1].copy()
-        edges[-1] = block_count
-        prices = np.minimum(1 / uses, (1 + REBATE * HOT_USES) / uses - REBATE)
-        beyond = np.zeros(len(edges))
-        beyond[:-1] = np.cumsum(((edges[1:] - edges[:-1]) * prices)[::-1])[::-1]
-        return np.interp(held_blocks, edges, beyond)
+        counts, fade = self._counters[_counter_numbers(hashes)].tolist(), self._fade(now)
+        # Blocks up to each edge cost this much less than their number. Most prompts have few.
+        edges, savings, uses = [0], [0.0], math.inf
+        for number, count in enumerate(counts):
+            if (uses := min(uses, count * fade)) <= 1:
+                break
+            # A sample speaks for the blocks since the one before it; the last also for the tail.
+            edge = block_count if number == len(counts) - 1 else _DEPTHS[number]
+            price = min(1 / uses, (1 + REBATE * HOT_USES) / uses - REBATE)
+            savings.append(savings[-1] + (edge - edges[-1]) * (1 - price))
+            edges.append(edge)
+        lacking = block_count - held_blocks
+        if min(held_blocks.tolist()) >= edges[-1]:
+            return lacking
+        return lacking - (savings[-1] - np.interp(held_blocks, edges, savings))
 
     def _fade(self, now: float) -> float:
         since = now if self._scaled_from is None else self._scaled_from

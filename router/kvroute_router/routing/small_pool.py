@@ -1,0 +1,46 @@
+"""The sum of `KvPolicy.terms`, in plain floats. A property test keeps the two equal.
+
+An array operation has a fixed cost, and the policy takes some fifty of them. For a few workers that
+was a fifth of a short request's CPU, and a loop is far cheaper.
+"""
+
+from kvroute_router.pool import loads
+from kvroute_router.routing.candidates import Candidates
+from kvroute_router.routing.policies import KvPolicy
+
+# Arrays win from about twice this many.
+MAX_CANDIDATES = 16
+
+
+def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
+    now, columns = candidates.now, candidates.load_columns()
+    actives = [
+        (figures[loads.ACTIVE_REQUESTS] + figures[loads.OUTSIDE_REQUESTS]) * figures[loads.SLOWNESS]
+        for figures in columns
+    ]
+    fair = policy.crowded_ratio * sum(actives) / len(actives) + policy.crowded_slack_requests
+    idle = [figures for figures, active in zip(columns, actives, strict=True) if not active]
+    idle_slowness = min([figures[loads.SLOWNESS] for figures in idle], default=1.0)
+    costs = []
+    for figures, active, uncached, unseen, copied in zip(
+        columns,
+        actives,
+        candidates.uncached_tokens.tolist(),
+        candidates.unseen_prefill_tokens.tolist(),
+        candidates.copy_tokens.tolist(),
+        strict=True,
+    ):
+        slowness = figures[loads.SLOWNESS]
+        off = abs(now - figures[loads.STRETCH_DUE_AT]) * figures[loads.STRETCH_TOKENS_PER_SECOND]
+        left = figures[loads.PREFILL_TOKENS] - max(figures[loads.STRETCH_TOKENS] - off, 0)
+        held = min(figures[loads.HELD_TOKENS], figures[loads.HELD_REQUESTS] * uncached)
+        ahead = left + figures[loads.OUTSIDE_PREFILL_TOKENS] + policy.collision_weight * unseen
+        crowding = policy.crowded_request_tokens * max(active - fair, 0)
+        costs.append(
+            (ahead + held) * slowness
+            + uncached * (slowness if active else idle_slowness)
+            + policy.copy_weight * copied
+            + (policy.request_tokens * active + crowding)
+            + policy.context_weight * figures[loads.CONTEXT_TOKENS]
+        )
+    return costs
