@@ -63,7 +63,9 @@ class Rig:
         self._logs.mkdir(parents=True, exist_ok=True)
         self._home = tempfile.mkdtemp()
         self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=120)
+            # Engines close an idle connection after five seconds.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(total=120),
         )
         return self
 
