@@ -85,7 +85,7 @@ class Recorder(asyncio.Transport):
     def __init__(self):
         self.heads, self.body, self.endings = [], b"", []
 
-    def writelines(self, _):
+    def write(self, _):
         pass
 
     def get_write_buffer_size(self):
