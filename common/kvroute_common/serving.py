@@ -1,7 +1,6 @@
 """What every long-running command does: run a loop, listen on a port, stop on a signal."""
 
 import asyncio
-import os
 import signal
 import ssl
 from collections.abc import Callable, Coroutine
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import uvloop
 from aiohttp import web
 
-from kvroute_common.errors import UserError
+from kvroute_common.errors import UserError, system_cause
 
 T = TypeVar("T")
 
@@ -49,7 +48,6 @@ async def listen(
         await web.TCPSite(runner, host, port, backlog=BACKLOG, ssl_context=tls).start()
     except (OSError, UnicodeError) as error:
         await runner.cleanup()
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else str(error)
+        cause = system_cause(error) or error
         raise UserError(f"cannot listen on {host}:{port}: {cause}") from error
     return int(runner.addresses[0][1])

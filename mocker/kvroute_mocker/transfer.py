@@ -6,14 +6,13 @@ early the decode side fails.
 """
 
 import asyncio
-import os
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from kvroute_common.errors import UserError
+from kvroute_common.errors import UserError, system_cause
 from kvroute_mocker.driver import Driver
 from kvroute_mocker.errors import ApiError
 from kvroute_mocker.generation import Generation
@@ -89,7 +88,7 @@ class SideChannel:
         try:
             self._server = await asyncio.start_server(accept, host, port, limit=MAX_LINE_BYTES)
         except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            cause = system_cause(error) or error
             raise UserError(f"cannot listen on --bootstrap-port {port}: {cause}") from error
         except UnicodeError as error:
             raise UserError(f"--host {host} is not a host name") from error

@@ -13,9 +13,10 @@ from aiohttp import web
 from kvroute_common.wire import MALFORMED
 from kvroute_router.admin.pages import json_response
 from kvroute_router.metrics import Outcome
+from kvroute_router.prompts.request import CHAT, COMPLETIONS
 from kvroute_router.proxy import bodies
 from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.intake import CHAT, COMPLETIONS, Intake
+from kvroute_router.proxy.intake import Intake
 from kvroute_router.routing.acquire import acquire
 from kvroute_router.routing.chooser import Choice
 from kvroute_router.routing.dispatcher import Dispatcher

@@ -1,7 +1,6 @@
 """A model's tokenizer, built as Transformers builds it, with packed output."""
 
 import json
-import struct
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, Tokenizer
 
 from kvroute_common.errors import UserError
-from kvroute_common.hashing import TOKEN_BYTES
+from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
 from kvroute_router.prompts.model_files import ModelFiles, NoLocalTokenizerError
 
 # Up to here a list of ids is cheaper than an array.
@@ -88,5 +87,5 @@ class PackedTokenizer:
     def encode(self, text: str) -> bytes:
         encoding = self.compiled.encode(text, add_special_tokens=False)
         if len(text) <= _SHORT_CHARS:
-            return struct.pack(f"<{len(ids := encoding.ids)}I", *ids)
+            return pack_tokens(encoding.ids)
         return np.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()

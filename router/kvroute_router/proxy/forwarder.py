@@ -6,13 +6,13 @@ import time
 
 from kvroute_router.metrics import Outcome
 from kvroute_router.prompts import Prompt, PromptError
+from kvroute_router.prompts.request import COMPLETIONS
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy import bodies
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.proxy.exchange import Engines
-from kvroute_router.proxy.intake import COMPLETIONS
 from kvroute_router.proxy.phases import PrefillFailure, hand_off
 from kvroute_router.proxy.relay import Relay
 from kvroute_router.routing.acquire import acquire

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from kvroute_common import logs
 from kvroute_router.metrics import Outcome
+from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy import headers
 from kvroute_router.proxy.call import Call
@@ -19,7 +20,7 @@ from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.errors import ApiError
 from kvroute_router.proxy.exchange import Engines
 from kvroute_router.proxy.forwarder import Forwarder
-from kvroute_router.proxy.intake import INFERENCE_PATHS, RESPONSES, Intake
+from kvroute_router.proxy.intake import INFERENCE_PATHS, Intake
 from kvroute_router.proxy.keys import Identity
 from kvroute_router.proxy.models import describe_models
 from kvroute_router.proxy.uploads import BodyBudget, Upload

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kvroute_common.wire import Engine
 from kvroute_router.prompts import PromptError
+from kvroute_router.prompts.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy import bodies, handoffs
 from kvroute_router.proxy.errors import ApiError
@@ -20,11 +21,7 @@ from kvroute_router.routing.request import RouteRequest
 
 log = logging.getLogger(__name__)
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
-RESPONSES = "/v1/responses"
-EMBEDDINGS = "/v1/embeddings"
-INFERENCE_PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages", EMBEDDINGS)
+INFERENCE_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)
 
 _INLINE_DECODE_BYTES = 2 * MIB
 

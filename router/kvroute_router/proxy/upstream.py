@@ -6,7 +6,6 @@ because this runs once for every token.
 
 import asyncio
 import contextlib
-import os
 import ssl
 from collections import deque
 from collections.abc import AsyncIterator
@@ -17,7 +16,7 @@ from typing import Protocol, cast
 import httptools
 from yarl import URL
 
-from kvroute_common.errors import UserError
+from kvroute_common.errors import UserError, system_cause
 from kvroute_router.proxy.errors import EngineFailure, EngineUnreachable
 
 Headers = list[tuple[bytes, bytes]]
@@ -229,8 +228,7 @@ class ConnectionPool:
         except ssl.SSLError as error:
             raise EngineUnreachable(f"failed the TLS handshake: {error.reason}") from None
         except (OSError, UnicodeError) as error:
-            number = getattr(error, "errno", None) or 0
-            cause = os.strerror(number) if number > 0 else "no such address"
+            cause = system_cause(error) or "no such address"
             raise EngineUnreachable(f"cannot be reached: {cause}") from None
         if connection.transport.is_closing():
             raise EngineUnreachable("closed the connection at once")

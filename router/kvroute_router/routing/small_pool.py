@@ -8,7 +8,7 @@ from kvroute_router.pool import loads
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import KvPolicy
 
-# Arrays win from about twice this many.
+# The loop's cost grows with the pool, and that of arrays hardly does.
 MAX_CANDIDATES = 16
 
 
