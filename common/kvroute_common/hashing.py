@@ -36,6 +36,15 @@ def root_seed(adapter: str | None = None, salt: str | None = None) -> int:
     return xxh3_64_intdigest(msgspec.msgpack.encode((adapter or "", salt or "")))
 
 
+def media_token(identifier: str) -> int:
+    """Stands in for the first placeholder token of an image or other media item.
+
+    The block that holds it, and so every block below, then depends on the item. No vocabulary
+    reaches these ids, and they stop short of 2**32 - 1, which marks a block that matches nothing.
+    """
+    return 2**31 + xxh3_64_intdigest(identifier.encode(errors="replace")) % (2**31 - 1)
+
+
 def python_chain(tokens: bytes, block_size: int, parent: int) -> bytes:
     """Packed hashes of the whole blocks in `tokens`."""
     if block_size < 1:

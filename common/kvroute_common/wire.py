@@ -18,6 +18,9 @@ HASH_BYTES = 8
 HEARTBEAT_SECONDS = 1.0
 MAX_RANKS = 256
 MAX_NAME_LENGTH = 253
+# Values of `Heartbeat.hash_scheme`. Each hashes text alike, and matches all that the last did.
+TEXT_HASHES = 0
+MEDIA_HASHES = 1
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -96,6 +99,8 @@ class RankState(msgspec.Struct, frozen=True, omit_defaults=True):
     complete: bool = True
     capacity_blocks: Count = 0
     load: Load = Load()
+    # The size of the host-memory tier; 0 if there is none, or if its size is not known yet.
+    host_capacity_blocks: Count = 0
 
 
 class Heartbeat(msgspec.Struct, frozen=True, omit_defaults=True, tag="heartbeat"):
@@ -122,6 +127,9 @@ class Heartbeat(msgspec.Struct, frozen=True, omit_defaults=True, tag="heartbeat"
     # On the engine's host: the sidecar's /readyz, and SGLang's prefill bootstrap server.
     sidecar_port: Port = 0
     bootstrap_port: Port = 0
+    # With TEXT_HASHES no block matches from an image on. With MEDIA_HASHES such blocks are hashed
+    # with `hashing.media_token`.
+    hash_scheme: Count = TEXT_HASHES
 
 
 class Goodbye(msgspec.Struct, frozen=True, tag="goodbye"):
