@@ -25,6 +25,7 @@ COMMANDS = {
 def _configure_logs(context: click.Context, option: click.Parameter, value: str) -> None:
     context.meta[str(option.name)] = value
     logs.configure(context.meta.get("log_level", "info"), context.meta.get("log_format", "text"))
+    context.call_on_close(logs.flush)
 
 
 def _log_option(flag: str, choices: list[str], default: str, text: str) -> click.Option:
