@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from kvroute_common import wire
 from kvroute_common.errors import UserError
@@ -11,6 +12,22 @@ MAX_MODEL_LEN = 131_072
 SGLANG_BOOTSTRAP_PORT = 8998
 # Shorter than a pass at real speed, so only a sped-up stream gets several tokens in one write.
 MAX_STEP_SECONDS = 0.004
+
+
+class Habits(NamedTuple):
+    """Where an engine's cache and hand-offs differ from the others'."""
+
+    merges_copies: bool = True
+    handoff_seconds: float = 30.0
+    # If not 0, both workers get the request at once, and meet at this port of the prefill worker.
+    rendezvous_port: int = 0
+
+
+HABITS: dict[wire.Engine, Habits] = {
+    "vllm": Habits(merges_copies=False),
+    "sglang": Habits(handoff_seconds=300.0, rendezvous_port=SGLANG_BOOTSTRAP_PORT),
+    "trtllm": Habits(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +75,10 @@ class MockerConfig:
             raise UserError(f"--adapter {self.model} has the name of the base model")
 
     @property
+    def habits(self) -> Habits:
+        return HABITS[self.engine]
+
+    @property
     def usable_tokens(self) -> int:
         return self.cache_tokens - self.cache_tokens % self.block_size
 
@@ -67,16 +88,16 @@ class MockerConfig:
 
     @property
     def handoff_timeout_seconds(self) -> float:
-        return self.handoff_seconds or (300.0 if self.engine == "sglang" else 30.0)
+        return self.handoff_seconds or self.habits.handoff_seconds
 
     @property
     def side_channel_port(self) -> int | None:
         """Where other workers fetch KV, if they can. Only SGLang's is known beforehand."""
-        if self.role == "both" or (self.engine, self.role) == ("sglang", "decode"):
+        if self.role == "both" or (self.habits.rendezvous_port and self.role == "decode"):
             return None
         if self.bootstrap_port is not None:
             return self.bootstrap_port
-        return SGLANG_BOOTSTRAP_PORT if self.engine == "sglang" else 0
+        return self.habits.rendezvous_port
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(
@@ -85,7 +106,7 @@ class MockerConfig:
             dp_size=self.dp_size,
             max_num_seqs=self.max_num_seqs,
             speedup=self.speedup,
-            merge_copies=self.engine != "vllm",
+            merge_copies=self.habits.merges_copies,
             hold_seconds=self.handoff_timeout_seconds,
             max_step_seconds=MAX_STEP_SECONDS,
         )

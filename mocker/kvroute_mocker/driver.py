@@ -41,8 +41,22 @@ class RankTotals:
         self.finish_reasons: Counter[str] = Counter()
 
 
+class Observer:
+    """What an engine reports to the outside. By default it goes nowhere."""
+
+    def on_events(self, rank: int, events: Sequence[KvEvent]) -> None:
+        pass
+
+    def on_load(self, rank: int, load: Load) -> None:
+        pass
+
+    def on_first_token(self, rank: int, seconds: float) -> None:
+        pass
+
+
 class Driver(Listener):
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, observer: Observer | None = None) -> None:
+        self._observer = observer or Observer()
         self.engine = Engine(config, self)
         self.generations: set[Generation] = set()
         # Those with a first token, which every pass wakes, and those that still wait for one.
@@ -50,9 +64,6 @@ class Driver(Listener):
         self._waiting_streams: set[Generation] = set()
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self.totals = [RankTotals() for _ in range(config.dp_size)]
-        self.on_events: list[Callable[[int, Sequence[KvEvent]], None]] = []
-        self.on_load: list[Callable[[int, Load], None]] = []
-        self.on_first_token: list[Callable[[int, float], None]] = []
         self._latest = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -104,8 +115,7 @@ class Driver(Listener):
         self._set_timer()
 
     def kv_events(self, rank: int, events: Sequence[KvEvent], now: float) -> None:
-        for publish in self.on_events:
-            publish(rank, events)
+        self._observer.on_events(rank, events)
 
     def output(self, request: Request, now: float) -> None:
         choice: Choice = request.context
@@ -114,8 +124,7 @@ class Driver(Listener):
             ttft_seconds = now - choice.generation.submitted_at
             self.samples.append(Sample(request.prompt_tokens, request.cached_tokens, ttft_seconds))
             totals.prompt_tokens += request.prompt_tokens
-            for observe in self.on_first_token:
-                observe(request.rank, ttft_seconds)
+            self._observer.on_first_token(request.rank, ttft_seconds)
             if choice.generation in self._waiting_streams:
                 self._waiting_streams.remove(choice.generation)
                 self.streams.add(choice.generation)
@@ -134,8 +143,7 @@ class Driver(Listener):
             choice.generation.notify()
 
     def load(self, rank: int, load: Load, now: float) -> None:
-        for report in self.on_load:
-            report(rank, load)
+        self._observer.on_load(rank, load)
 
     def pass_done(self, rank: int, metrics: PassMetrics, now: float) -> None:
         self.totals[rank].passes += metrics.passes

@@ -57,6 +57,7 @@ class Mocker:
     """Pass an `encoder` to share one tokenizer between mockers."""
 
     # Known after `start`. The ZMQ addresses are rank 0's.
+    driver: Driver
     url: str
     port: int
     bootstrap_port: int
@@ -65,7 +66,6 @@ class Mocker:
 
     def __init__(self, config: MockerConfig, encoder: PromptEncoder | None = None) -> None:
         self.config = config
-        self.driver = Driver(config.engine_config())
         self._encoder = encoder
         self._ready_at = 0.0
         self._draining = False
@@ -90,8 +90,9 @@ class Mocker:
                 publisher = Publisher(config, config.events)
                 cleanup.push_async_callback(publisher.close)
                 self.events, self.replay = publisher.events, publisher.replay
+            self._dialect = dialect = DIALECTS[config.engine](config, publisher)
+            self.driver = dialect.driver
             cleanup.callback(self.driver.close)
-            self._dialect = dialect = DIALECTS[config.engine](config, self.driver, publisher)
             cleanup.push_async_callback(dialect.channel.close)
             if config.side_channel_port is not None:
                 await dialect.channel.listen(config.host, config.side_channel_port)

@@ -12,7 +12,7 @@ from prometheus_client.metrics_core import Metric
 from kvroute_mocker.api.call import Call, parse_call, read_body
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.core import KvEvent, Removed, Stored
-from kvroute_mocker.driver import Driver
+from kvroute_mocker.driver import Driver, Observer
 from kvroute_mocker.errors import ApiError, Json
 from kvroute_mocker.generation import Choice, Generation
 from kvroute_mocker.metrics import Exporter
@@ -57,7 +57,7 @@ def local_host(call: Call) -> str:
     return str(call.http.get_extra_info("sockname", ("127.0.0.1",))[0])
 
 
-class Dialect(ABC):
+class Dialect(Observer, ABC):
     null_fields: ClassVar[Mapping[str, NullFields]]
     signature: ClassVar[Json] = {}
     stop_string_field = "stop_reason"
@@ -67,18 +67,18 @@ class Dialect(ABC):
     signed_hashes = True
     drains_on_sigterm = False
 
-    def __init__(self, config: MockerConfig, driver: Driver, publisher: Publisher | None) -> None:
+    def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:
         self.config = config
-        self.driver = driver
+        self.driver = driver = Driver(config.engine_config(), self)
         self.publisher = publisher
         self.channel = SideChannel(
-            driver, config.handoff_timeout_seconds, rendezvous=config.engine == "sglang"
+            driver, config.handoff_timeout_seconds, rendezvous=bool(config.habits.rendezvous_port)
         )
         self.exporter = Exporter(driver, self.series)
-        if publisher:
-            driver.on_events.append(
-                lambda rank, events: publisher.publish(rank, self.zmq_events(events))
-            )
+
+    def on_events(self, rank: int, events: Sequence[KvEvent]) -> None:
+        if self.publisher:
+            self.publisher.publish(rank, self.zmq_events(events))
 
     @abstractmethod
     def routes(self) -> list[web.RouteDef]:
@@ -99,7 +99,7 @@ class Dialect(ABC):
     def given_token_ids(self, call: Call) -> list[int] | None:
         """Token ids that take the place of the rendered messages."""
 
-    def check(self, call: Call) -> None:  # noqa: B027
+    def check(self, call: Call) -> None:
         """Raises for a body that this engine's schema refuses."""
 
     def rank(self, call: Call) -> int | None:
@@ -125,7 +125,7 @@ class Dialect(ABC):
     def prompt_details(self, call: Call, generation: Generation) -> Json:
         return {"cached_tokens": self.cached_tokens(generation)}
 
-    def finish_body(self, call: Call, generation: Generation, body: Json) -> None:  # noqa: B027
+    def finish_body(self, call: Call, generation: Generation, body: Json) -> None:
         """Adds the engine's own values to a response that is not streamed."""
 
     async def read_call(self, http: web.Request, path: str) -> Call:

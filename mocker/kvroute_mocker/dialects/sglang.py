@@ -13,7 +13,6 @@ from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import SGLANG_BOOTSTRAP_PORT, MockerConfig
 from kvroute_mocker.core import Stored
 from kvroute_mocker.dialects.base import Dialect, Export, NullFields, Port, TokenIds, nulls
-from kvroute_mocker.driver import Driver
 from kvroute_mocker.errors import ApiError, Json, convert
 from kvroute_mocker.generation import Generation
 from kvroute_mocker.metrics import per_rank
@@ -62,10 +61,10 @@ class Sglang(Dialect):
     tokenize_paths = ("/tokenize", "/v1/tokenize")
     drains_on_sigterm = True
 
-    def __init__(self, config: MockerConfig, driver: Driver, publisher: Publisher | None) -> None:
-        super().__init__(config, driver, publisher)
+    def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:
+        super().__init__(config, publisher)
         # Its radix tree starts with a reset.
-        driver.reset_cache()
+        self.driver.reset_cache()
 
     def routes(self) -> list[web.RouteDef]:
         async def flush(http: web.Request) -> web.Response:

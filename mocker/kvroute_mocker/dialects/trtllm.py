@@ -19,7 +19,6 @@ from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.core import Handoff, KvEvent, Removed, Stored
 from kvroute_mocker.dialects.base import Dialect, Export, NullFields, TokenIds, local_host, nulls
-from kvroute_mocker.driver import Driver
 from kvroute_mocker.errors import ApiError, Json, convert, invalid
 from kvroute_mocker.generation import Generation
 from kvroute_mocker.metrics import family
@@ -98,14 +97,12 @@ class Trtllm(Dialect):
         for path in (CHAT, COMPLETIONS)
     }
 
-    def __init__(self, config: MockerConfig, driver: Driver, publisher: Publisher | None) -> None:
-        super().__init__(config, driver, publisher)
+    def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:
+        super().__init__(config, publisher)
         self._events = DrainedBuffer(config.buffer_steps)
         self._iterations = DrainedBuffer(MAX_ITERATION_RECORDS)
         self._event_ids = [0] * config.dp_size
-        driver.on_load.append(self._record_iteration)
         if publisher is None:
-            driver.on_events.append(self._buffer_events)
             for rank in range(config.dp_size):
                 self._buffer_event(rank, self._created())
 
@@ -183,7 +180,10 @@ class Trtllm(Dialect):
         blocks = self.driver.engine.config.capacity_blocks
         return {"type": "created", "num_blocks_per_cache_level": [blocks, 0]}
 
-    def _buffer_events(self, rank: int, events: Sequence[KvEvent]) -> None:
+    def on_events(self, rank: int, events: Sequence[KvEvent]) -> None:
+        if self.publisher:
+            super().on_events(rank, events)
+            return
         for event in events:
             if isinstance(event, Stored):
                 self._buffer_event(rank, self._stored(event))
@@ -224,7 +224,7 @@ class Trtllm(Dialect):
         ]
         return {"type": "stored", "parent_hash": event.parent, "blocks": blocks}
 
-    def _record_iteration(self, rank: int, load: Load) -> None:
+    def on_load(self, rank: int, load: Load) -> None:
         totals, size = self.driver.totals[rank], self.config.block_size
         last, capacity = totals.last_pass, self.driver.engine.config.capacity_blocks
         hit_tokens, query_tokens = load.prefix_hit_tokens or 0, load.prefix_query_tokens or 0

@@ -23,7 +23,6 @@ from kvroute_mocker.dialects.base import (
     local_host,
     nulls,
 )
-from kvroute_mocker.driver import Driver
 from kvroute_mocker.errors import ApiError, Json, convert
 from kvroute_mocker.generation import Generation
 from kvroute_mocker.metrics import family, per_rank
@@ -72,8 +71,8 @@ class Vllm(Dialect):
     render_paths = (f"{CHAT}/render", f"{COMPLETIONS}/render")
     signed_hashes = False
 
-    def __init__(self, config: MockerConfig, driver: Driver, publisher: Publisher | None) -> None:
-        super().__init__(config, driver, publisher)
+    def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:
+        super().__init__(config, publisher)
         self._engine_id = secrets.token_hex(16)
         self._labels = [
             {"engine": str(rank), "model_name": config.model} for rank in range(config.dp_size)
@@ -85,8 +84,10 @@ class Vllm(Dialect):
             registry=self.exporter.registry,
             buckets=TTFT_BUCKETS_SECONDS,
         )
-        by_rank = [ttft.labels(**labels) for labels in self._labels]
-        driver.on_first_token.append(lambda rank, seconds: by_rank[rank].observe(seconds))
+        self._ttft = [ttft.labels(**labels) for labels in self._labels]
+
+    def on_first_token(self, rank: int, seconds: float) -> None:
+        self._ttft[rank].observe(seconds)
 
     def routes(self) -> list[web.RouteDef]:
         async def reset(http: web.Request) -> web.Response:
