@@ -10,7 +10,7 @@ from kvroute.main import COMMANDS, load_command
 from kvroute_common.bus.memory import MemoryBus
 from kvroute_common.status import PoolStatus
 from kvroute_router.admin.gauges import Gauges
-from kvroute_router.metrics import Metrics
+from kvroute_router.base.metrics import Metrics
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.server import SidecarMetrics

@@ -8,7 +8,8 @@ import sys
 import openai
 import pytest
 
-from kvroute_router.prompts import PromptError, load_encoder
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import load_encoder
 from kvroute_router.prompts.builtin import WORDS
 from support import transformers_reference as reference
 from support.prompt_cases import CASES, CHAT, SMOL, TOOL, said, unpack

@@ -17,22 +17,22 @@ from kvroute_common.serving import listen
 from kvroute_router import index
 from kvroute_router.admin.decisions import DecisionApi
 from kvroute_router.admin.pages import AdminPages
+from kvroute_router.admin.reservations import Reservations
+from kvroute_router.base.metrics import Metrics
 from kvroute_router.config import RouterConfig
-from kvroute_router.discovery import follow_dns
-from kvroute_router.link import Link
-from kvroute_router.metrics import Metrics
-from kvroute_router.monitor import Monitor
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.pool.listing import Listing, host_port
-from kvroute_router.probing import probe_workers
+from kvroute_router.models.bus_link import BusLink
+from kvroute_router.models.discovery import follow_dns
+from kvroute_router.models.monitor import Monitor
+from kvroute_router.models.probing import probe_workers
+from kvroute_router.models.readiness import Readiness
 from kvroute_router.prompts.service import PromptService
-from kvroute_router.proxy.intake import Intake
 from kvroute_router.proxy.server import PublicServer
-from kvroute_router.readiness import Readiness
-from kvroute_router.routing.dispatcher import TICK_SECONDS, Dispatcher
+from kvroute_router.requests.director import Intake
+from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import load_policy
-from kvroute_router.routing.replicas import MIN_GAP_SECONDS, Replicas
-from kvroute_router.routing.reservations import Reservations
+from kvroute_router.routing.state.replicas import MIN_GAP_SECONDS, Replicas
+from kvroute_router.workers.dns_members import DnsMembers, host_port
+from kvroute_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -50,24 +50,24 @@ class Router:
             Metrics(),
             models=config.models,
             adapters=config.adapters,
-            listing=Listing(config.engine) if is_listed else None,
+            listing=DnsMembers(config.engine) if is_listed else None,
         )
-        self.dispatcher = Dispatcher(fleet, load_policy(config.policy), config.routing)
+        self.core = RoutingCore(fleet, load_policy(config.policy), config.routing)
         self.readiness = Readiness(fleet, config.min_workers)
         router_id = f"{socket.gethostname()[:200]}-{secrets.token_hex(4)}"
-        self._replicas = Replicas(router_id, self.dispatcher.ledger)
+        self._replicas = Replicas(router_id, self.core.ledger)
         self._reservations = Reservations(config.reservation_seconds)
-        self._link = Link(bus, config.pool, fleet, self._replicas if config.share_load else None)
+        self._link = BusLink(bus, config.pool, fleet, self._replicas if config.share_load else None)
         self._prompts = PromptService(
             config.tokenizer, config.chat_template, self._engine_urls, config.proxy.engine_api_key
         )
-        self._monitor = Monitor(router_id, self.dispatcher, self.readiness, self._prompts, bus)
-        self._public = PublicServer(config.proxy, self.dispatcher, self._prompts)
+        self._monitor = Monitor(router_id, self.core, self.readiness, self._prompts, bus)
+        self._public = PublicServer(config.proxy, self.core, self._prompts)
         self._pages = AdminPages(
-            config, self.dispatcher, self.readiness, self._monitor, self._replicas, bus
+            config, self.core, self.readiness, self._monitor, self._replicas, bus
         )
         self._decisions = DecisionApi(
-            self.dispatcher, Intake(self.dispatcher, self._prompts), self._reservations
+            self.core, Intake(self.core, self._prompts), self._reservations
         )
         fleet.on_model_source = self._prompts.use_model
 
@@ -111,7 +111,7 @@ class Router:
         await stop.wait()
         self.readiness.is_stopping = True
         self._public.end_keep_alive(self.config.shutdown_delay_seconds)
-        log.info("stopping, with %d requests in flight", self.dispatcher.ledger.open_leases)
+        log.info("stopping, with %d requests in flight", self.core.ledger.open_leases)
         await asyncio.sleep(self.config.shutdown_delay_seconds)
 
     async def _open_admin_port(self, stack: contextlib.AsyncExitStack) -> None:
@@ -140,7 +140,7 @@ class Router:
             if await self._link.call_roll_if_connected():
                 self.readiness.on_roll_call(time.monotonic())
             now = time.monotonic()
-            self.dispatcher.tick(now)
+            self.core.tick(now)
             self._reservations.expire(now)
             self._link.fetch_snapshots(now)
             self.readiness.update(self._prompts.loading, now)
@@ -154,7 +154,7 @@ class Router:
     async def _share_dispatches(self) -> None:
         """At once, because until other replicas hear of a choice they may make the same one."""
         dispatched = asyncio.Event()
-        self.dispatcher.on_dispatch = lambda: dispatched.set() if self._replicas else None
+        self.core.on_dispatch = lambda: dispatched.set() if self._replicas else None
         while await dispatched.wait():
             dispatched.clear()
             await self._link.share_load(time.monotonic())

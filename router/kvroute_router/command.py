@@ -12,7 +12,7 @@ from kvroute_common.serving import run_until_signalled
 from kvroute_common.wire import Engine
 from kvroute_router.app import Router
 from kvroute_router.config import RouterConfig
-from kvroute_router.discovery import DnsName
+from kvroute_router.models.discovery import DnsName
 from kvroute_router.options import router_options
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine
-from kvroute_router.discovery import DnsName
+from kvroute_router.models.discovery import DnsName
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.routing.settings import RoutingSettings
 

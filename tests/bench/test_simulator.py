@@ -58,12 +58,12 @@ def test_after_a_crowded_run_every_index_is_exact_and_nothing_is_left_in_flight(
     end = cluster.clock.now + 3
     cluster.clock.run(lambda: cluster.clock.now > end)
     assert (summary.requests, summary.failed) == (200, 0)
-    for dispatcher, _ in cluster.routers:
-        assert (dispatcher.ledger.open_leases, bool(dispatcher.ledger.promises)) == (0, False)
-        for target in dispatcher.fleet.targets():
+    for core, _ in cluster.routers:
+        assert (core.ledger.open_leases, bool(core.ledger.promises)) == (0, False)
+        for target in core.fleet.targets():
             assert (target.routing, target.load.used_blocks) == ("exact", 0)
         # A heartbeat's digest that differed from the index would have caused another.
-        resyncs = dispatcher.metrics.resyncs.collect()[0].samples
+        resyncs = core.metrics.resyncs.collect()[0].samples
         assert {sample.labels["reason"] for sample in resyncs} == {"new"}
 
 

@@ -22,9 +22,9 @@ from kvroute_common.bus.options import nats_options
 from kvroute_common.bus.settings import Security, parse_servers
 from kvroute_common.errors import UserError
 from kvroute_common.subjects import Subjects
-from kvroute_router.link import Link
-from kvroute_router.metrics import Metrics
-from kvroute_router.pool.fleet import Fleet
+from kvroute_router.base.metrics import Metrics
+from kvroute_router.models.bus_link import BusLink
+from kvroute_router.workers.fleet import Fleet
 from support.processes import free_port
 from support.waiting import until
 from support.wired import Wired, stored
@@ -222,7 +222,7 @@ async def test_a_router_repairs_what_its_overflowing_subscription_dropped(
     server, subjects = processes.nats(), Subjects("p")
     sending, receiving = await start_bus(server.url), await start_bus(server.url)
     wired, fleet = Wired(), Fleet(Metrics())
-    link = Link(receiving, "p", fleet, None)
+    link = BusLink(receiving, "p", fleet, None)
     await link.start()
     await sending.serve(
         subjects.snapshot("w"), lambda payload: wired.core.answer_snapshot(payload, wired.now)

@@ -1,8 +1,8 @@
 from kvroute_common import wire
-from kvroute_router.metrics import Metrics, Outcome
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.pool.listing import Listing
-from kvroute_router.readiness import Readiness
+from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.models.readiness import Readiness
+from kvroute_router.workers.dns_members import DnsMembers
+from kvroute_router.workers.fleet import Fleet
 from support.pool import Pool, Sidecar, tokens
 
 PROMPT = tokens(160)
@@ -14,7 +14,7 @@ def probe(pool, name, state, times=1):
 
 
 def listed_pool(*hosts):
-    pool = Pool(0, fleet=Fleet(Metrics(), models=["m"], listing=Listing("vllm")))
+    pool = Pool(0, fleet=Fleet(Metrics(), models=["m"], listing=DnsMembers("vllm")))
     pool.fleet.listing.update(hosts, 8000)
     pool.fleet.on_listing_changed(pool.now)
     return pool

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from kvroute_common import wire
 from kvroute_common.hashing import root_seed
 from kvroute_common.wire import Tier
-from kvroute_router.pool import cache_copy
+from kvroute_router.workers import cache_copy
 from support.pool import Pool, tokens
 
 PROMPT = tokens(160)

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from kvroute_common.errors import UserError
-from kvroute_router.prompts import PromptError, builtin, load_encoder
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import builtin, load_encoder
 from support.prompt_cases import ASK, CHAT, TOOL, unpack
 
 TEMPLATE = "é{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"

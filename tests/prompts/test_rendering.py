@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvroute_router.prompts import PromptError, load_encoder
-from kvroute_router.prompts.prompt import MEDIA_TOKENS
+from kvroute_router.base.prompt import MEDIA_TOKENS, PromptError
+from kvroute_router.prompts import load_encoder
 from kvroute_router.prompts.template import ChatTemplate
 from support.prompt_cases import (
     ASK,

@@ -11,7 +11,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from kvroute_common.errors import UserError
-from kvroute_router.prompts import PromptEncoder, PromptError, load_encoder, service
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import PromptEncoder, load_encoder, service
 from kvroute_router.prompts.model_files import HubUnreachableError, read_model_files
 from kvroute_router.prompts.service import PromptService
 from support.processes import free_port

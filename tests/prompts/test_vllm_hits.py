@@ -39,7 +39,7 @@ def test_predicted_hits_equal_vllms_across_tools_adapters_salts_and_routes(smol_
             model=body["model"],
             cache_salt=body.get("cache_salt"),
         )
-        held = pool.dispatcher.preview(request, pool.now).main.cached_tokens
+        held = pool.core.preview(request, pool.now).main.cached_tokens
         # vLLM computes a prompt's last token even when it holds the block.
         predicted[row["name"]] = min(held, (request.prompt_tokens - 1) // BLOCK_SIZE * BLOCK_SIZE)
         reported[row["name"]] = row["cached_tokens"]

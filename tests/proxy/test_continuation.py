@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvroute_router.prompts import load_encoder
-from kvroute_router.proxy import sse
+from kvroute_router.requests import sse
 from support.prompt_cases import unpack
 from support.proxied import CHAT, STREAM
 from support.scripted import DONE, chat_event, event

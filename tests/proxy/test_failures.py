@@ -10,7 +10,8 @@ import aiohttp
 import openai
 import pytest
 
-from kvroute_router.proxy import exchange, forwarder, server
+from kvroute_router.proxy import forwarder, server
+from kvroute_router.proxy.upstream import exchange
 from kvroute_router.routing.settings import RoutingSettings
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
@@ -251,7 +252,7 @@ async def test_a_worker_that_misses_health_checks_but_still_sends_keeps_its_requ
     await until(lambda: len(proxy.engines[0].calls) == 2, "both requests to arrive")
     proxy.report("w0", state="unhealthy")
     await until(lambda: proxy.fleet.workers["w0"].is_down, "the worker to be down")
-    engines = proxy.server._engines
+    engines = proxy.server._upstreams
     for minutes in range(3):
         for relay in engines.open:
             relay.is_flowing = relay.call.route.is_streaming
@@ -287,7 +288,7 @@ async def test_clients_that_leave_the_queue_leave_nothing_behind(proxy):
     writers = [(await proxy.connect())[1] for _ in range(100)]
     for writer in writers:
         writer.write(raw_post(HELLO))
-    await until(lambda: len(proxy.dispatcher.queue) == 100, "the requests to be held")
+    await until(lambda: len(proxy.core.queue) == 100, "the requests to be held")
     for writer in writers:
         writer.close()
     assert await proxy.outcomes() == {"cancelled": 100}
@@ -372,7 +373,7 @@ async def test_an_idle_connection_stays_open_in_the_drain_for_the_linger(
 async def test_a_held_request_that_outlasts_the_drain_is_told_so(proxy):
     await proxy.start(routing=RoutingSettings(wake_seconds=600), drain_seconds=0)
     request = asyncio.create_task(proxy.post(HELLO))
-    await until(lambda: proxy.dispatcher.queue, "the request to be held")
+    await until(lambda: proxy.core.queue, "the request to be held")
     await proxy.server.close()
     response = await request
     assert (response.status, json.loads(response.data)["error"]["code"]) == (503, "shutting_down")

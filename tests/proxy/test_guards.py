@@ -10,10 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from kvroute_common.errors import UserError
+from kvroute_router.base.limits import MAX_MESSAGES
 from kvroute_router.proxy import credentials
-from kvroute_router.proxy.keys import ApiKeys, Identity
 from kvroute_router.proxy.options import proxy_options
-from kvroute_router.proxy.settings import MAX_MESSAGES, ProxySettings
+from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.requests.keys import ApiKeys, Identity
 from support.processes import find_program
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, answer, chat_event
@@ -155,8 +156,8 @@ async def test_with_keys_on_only_their_holders_get_in(proxy, keys_file):
 
 async def test_tenant_priority_and_salt_come_from_the_key(proxy, keys_file, monkeypatch):
     await proxy.start(answer, api_keys_file=keys_file, engine_api_key="inner")
-    routes, submit = [], proxy.dispatcher.submit
-    monkeypatch.setattr(proxy.dispatcher, "submit", lambda r, *a: routes.append(r) or submit(r, *a))
+    routes, submit = [], proxy.core.submit
+    monkeypatch.setattr(proxy.core, "submit", lambda r, *a: routes.append(r) or submit(r, *a))
     claims = {"x-kvroute-tenant": "other", "x-kvroute-priority": "99", "x-api-key": "gold"}
     await proxy.post(HELLO, headers=claims)
     await proxy.post({**HELLO, "cache_salt": "mine"}, headers=claims)

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvroute_router.proxy import bodies, sse
-from kvroute_router.proxy.errors import ApiError, EngineFailure
-from kvroute_router.proxy.settings import MAX_EVENT_BYTES, MAX_JSON_DEPTH
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError, EngineFailure
+from kvroute_router.base.limits import MAX_EVENT_BYTES, MAX_JSON_DEPTH
+from kvroute_router.requests import sse
 from support import parsing
 from support.scripted import chunk
 

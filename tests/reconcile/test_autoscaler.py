@@ -14,8 +14,8 @@ from kvroute_operator.scaling import autoscaler
 from kvroute_operator.scaling.autoscaler import History, Observation, decide
 from kvroute_operator.scaling.coldest import coldest_first
 from kvroute_operator.spec import Autoscaling
-from kvroute_router import recent
-from kvroute_router.routing import traffic
+from kvroute_router.base import recent
+from kvroute_router.routing.health import traffic
 
 SLOTS = 16
 SERVICE_SECONDS = 4

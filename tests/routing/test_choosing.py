@@ -5,7 +5,7 @@ import pytest
 
 from kvroute_common import wire
 from kvroute_common.errors import UserError
-from kvroute_router.metrics import Outcome
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.routing.policies import POLICIES, LeastLoadedPolicy, Policy, load_policy
 from support.pool import Pool, tokens
 

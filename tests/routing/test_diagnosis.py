@@ -1,8 +1,8 @@
 import pytest
 
-from kvroute_router.metrics import Outcome
-from kvroute_router.routing.diagnosis import diagnose
-from kvroute_router.routing.reservations import Reservations
+from kvroute_router.admin.reservations import Reservations
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.routing.health.diagnosis import diagnose
 from support.pool import Pool, Sidecar, tokens
 
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvroute_router.metrics import Outcome
-from kvroute_router.pool import loads
-from kvroute_router.routing.dispatcher import Assignment
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.routing.core import Assignment
+from kvroute_router.workers import loads
 from support.pool import Pool, tokens
 
 PROMPT = tokens(1000)
@@ -83,7 +83,7 @@ def test_a_retried_request_is_counted_once_and_an_empty_output_is_no_sample():
     pool = Pool(2)
     first = pool.lease(PROMPT)
     first.end(Outcome.RETRIED, pool.now, worker_failed=True)
-    second = pool.dispatcher.submit(first.request, pool.now, None).lease
+    second = pool.core.submit(first.request, pool.now, None).lease
     assert second.worker is not first.worker
     second.end(Outcome.OK, pool.now)
     second.end(Outcome.FAILED, pool.now)
@@ -125,8 +125,8 @@ def test_any_order_of_calls_leaves_nothing_charged(steps, is_split):
         return [lease for pair in assigned for lease in pair if lease]
 
     def withdraw_all():
-        for ticket in list(pool.dispatcher.queue.in_order(pool.now)):
-            pool.dispatcher.withdraw(ticket)
+        for ticket in list(pool.core.queue.in_order(pool.now)):
+            pool.core.withdraw(ticket)
 
     for step, number in steps:
         lease = leases()[number % len(leases())] if leases() else None

@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from kvroute_router.metrics import Metrics, Outcome
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.routing.acquire import acquire
+from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.requests.acquire import acquire
 from kvroute_router.routing.queue import Held
+from kvroute_router.workers.fleet import Fleet
 from support.pool import Pool, tokens
 
 
@@ -55,7 +55,7 @@ def test_a_full_queue_refuses_but_makes_room_for_another_tenant(bound):
     assert (results[2].status, results[2].retry_after_seconds) == (429, 1)
     assert isinstance(pool.submit(tokens(3000, 9), body_bytes=1000, tenant="other"), Held)
     assert [refusal.status for refusal in pool.released] == [429]
-    assert len(pool.dispatcher.queue) == 2
+    assert len(pool.core.queue) == 2
 
 
 def test_a_request_is_held_only_so_long():
@@ -99,7 +99,7 @@ def test_requests_for_an_adapter_that_no_worker_has_do_not_hold_up_the_others():
 @pytest.mark.parametrize("is_released_too", [False, True])
 async def test_a_client_that_leaves_the_queue_leaves_nothing_behind(is_released_too):
     pool, blocker = saturated()
-    waiter = asyncio.create_task(acquire(pool.dispatcher, pool.request(tokens(3000))))
+    waiter = asyncio.create_task(acquire(pool.core, pool.request(tokens(3000))))
     await asyncio.sleep(0)
     waiter.cancel()
     if is_released_too:
@@ -107,5 +107,5 @@ async def test_a_client_that_leaves_the_queue_leaves_nothing_behind(is_released_
     with pytest.raises(asyncio.CancelledError):
         await waiter
     blocker.end(Outcome.OK, time.monotonic())
-    assert (len(pool.dispatcher.queue), pool.ledger.open_leases) == (0, 0)
+    assert (len(pool.core.queue), pool.ledger.open_leases) == (0, 0)
     assert pool.metric("requests_total", outcome="cancelled", phase="both") == 1

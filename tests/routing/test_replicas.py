@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_common.hashing import pack_hashes
-from kvroute_router.metrics import Outcome
-from kvroute_router.routing import bindings, replicas
-from kvroute_router.routing.promises import Promise
-from kvroute_router.routing.replicas import Replicas
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.routing.state import bindings, replicas
+from kvroute_router.routing.state.pending_blocks import PendingBlocks
+from kvroute_router.routing.state.replicas import Replicas
 from support.pool import Pool, tokens
 
 PROMPT = tokens(4096)
@@ -112,7 +112,7 @@ def test_bindings_are_bounded(monkeypatch):
 @given(st.integers(0, 50), st.integers(1, 300), st.integers(1, 300), st.integers(0, 40))
 def test_a_sampled_promise_never_overstates_a_match(first, length, shared, tail):
     shared = min(shared, length)
-    promise = Promise(None, first, first + length, pack_hashes(range(first, first + length)))
+    promise = PendingBlocks(None, first, first + length, pack_hashes(range(first, first + length)))
     prompt = memoryview(pack_hashes([*range(first + shared), *[10**9] * tail])).cast("Q")
     assert promise.depth_shared_with(prompt) == first + shared
     small = promise.sampled(32)

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_common.hashing import pack_hashes
-from kvroute_router.pool import loads
-from kvroute_router.routing import popularity
 from kvroute_router.routing.policies import total
 from kvroute_router.routing.small_pool import kv_costs
+from kvroute_router.routing.state import popularity
+from kvroute_router.workers import loads
 from support.pool import Pool, tokens
 
 FIGURE = st.just(0.0) | st.floats(0.25, 8) | st.floats(8, 50_000)
@@ -23,7 +23,7 @@ def test_plain_costs_equal_the_sum_of_the_terms(columns, earlier_uses, unseen_to
     contention.take_seat("a", ["b"])
     contention.on_others_prefill(unseen_tokens * earlier_uses, pool.now)
     pool.fleet.loads.values[:, : len(columns)] = np.array(columns).T
-    choice = pool.dispatcher.preview(pool.request(prompt), pool.now).main
+    choice = pool.core.preview(pool.request(prompt), pool.now).main
     summed = total(choice.policy.terms(choice.candidates), len(columns))
     assert choice.reason == "cost"
     assert kv_costs(choice.policy, choice.candidates) == pytest.approx(summed.tolist())

@@ -17,8 +17,8 @@ from kvroute_common.subjects import Subjects
 from kvroute_common.wire import Tier
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.server import Mocker
-from kvroute_router.metrics import Metrics
-from kvroute_router.pool.fleet import Fleet
+from kvroute_router.base.metrics import Metrics
+from kvroute_router.workers.fleet import Fleet
 from kvroute_sidecar import drain, sockets
 from kvroute_sidecar.app import Sidecar
 from kvroute_sidecar.config import SidecarConfig

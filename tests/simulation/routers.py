@@ -4,15 +4,16 @@ import random
 from collections import Counter
 
 from kvroute_common.hashing import pack_tokens
-from kvroute_router.metrics import Metrics, Outcome
-from kvroute_router.pool import loads, snapshots
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.prompts import Prompt
-from kvroute_router.routing.dispatcher import Assignment, Dispatcher
+from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.base.prompt import Prompt
+from kvroute_router.base.refusals import Refusal
+from kvroute_router.routing.core import Assignment, RoutingCore
 from kvroute_router.routing.policies import load_policy
-from kvroute_router.routing.replicas import Replicas
-from kvroute_router.routing.request import Refusal, RouteRequest
+from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
+from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.workers import loads, snapshots
+from kvroute_router.workers.fleet import Fleet
 
 # Five times slower than a live router, which saves time and can only delay recovery.
 TICK_SECONDS = 0.1
@@ -26,8 +27,8 @@ class Router:
         rng = random.Random(self.rng.getrandbits(64))
         self.fleet = Fleet(Metrics(), rng)
         settings = RoutingSettings(saturation_tokens=self.rng.choice([30, 8192]))
-        self.dispatcher = Dispatcher(self.fleet, load_policy("kv"), settings, rng)
-        self.replicas = Replicas(f"{name}-{rng.getrandbits(32)}", self.dispatcher.ledger)
+        self.core = RoutingCore(self.fleet, load_policy("kv"), settings, rng)
+        self.replicas = Replicas(f"{name}-{rng.getrandbits(32)}", self.core.ledger)
         self.is_alive = True
         self.open_leases = set()
         self.tally = Counter()
@@ -53,8 +54,8 @@ class Router:
 
     def check_books(self):
         """Call once every request has ended, and every replica's load has had time to expire."""
-        ledger, table = self.dispatcher.ledger, self.fleet.loads.values
-        assert not self.open_leases and not self.dispatcher.queue, "a request never ended"
+        ledger, table = self.core.ledger, self.fleet.loads.values
+        assert not self.open_leases and not self.core.queue, "a request never ended"
         assert ledger.open_leases == 0, f"{ledger.open_leases} leases are still charged"
         assert not ledger.awaited, "a promise outlived its lease"
         for target in self.fleet.targets():
@@ -69,8 +70,8 @@ class Router:
         if not self.is_alive:
             return
         now = self.clock.now
-        self.dispatcher.tick(now)
-        assert self.dispatcher.ledger.open_leases == len(self.open_leases), "a lease is miscounted"
+        self.core.tick(now)
+        assert self.core.ledger.open_leases == len(self.open_leases), "a lease is miscounted"
         self._fetch_snapshots()
         if share := self.replicas.share(now):
             self.world.share(self, share)
@@ -103,11 +104,11 @@ class Router:
                 self.open_leases.add(decision.lease)
                 self.clock.after(self.rng.uniform(0, 0.05), self._prefill, decision.lease, tokens)
 
-        decision = self.dispatcher.submit(request, self.clock.now, on_decision)
+        decision = self.core.submit(request, self.clock.now, on_decision)
         if isinstance(decision, Assignment | Refusal):
             on_decision(decision)
         else:
-            self.clock.after(self.rng.uniform(0, 0.2), self.dispatcher.withdraw, decision)
+            self.clock.after(self.rng.uniform(0, 0.2), self.core.withdraw, decision)
 
     def _prefill(self, lease, tokens):
         if not self.is_alive:

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from kvroute_router.pool.cache_copy import CacheCopy
 from kvroute_router.routing.lease import Lease
+from kvroute_router.workers.cache_copy import CacheCopy
 from kvroute_sidecar import sequencer
 from kvroute_sidecar.batcher import Batcher
 from kvroute_sidecar.cache import RankCache

@@ -5,11 +5,12 @@ import json
 import re
 from itertools import pairwise
 
-from kvroute_router.proxy import bodies, replies, sse
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.limits import MAX_JSON_DEPTH
 from kvroute_router.proxy.continuation import Transcript
-from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.settings import MAX_JSON_DEPTH
-from kvroute_router.proxy.upstream import EngineConnection
+from kvroute_router.proxy.upstream.connections import EngineConnection
+from kvroute_router.requests import replies, sse
 
 
 def cut(data, points):

@@ -7,15 +7,15 @@ from operator import xor
 from kvroute_common import wire
 from kvroute_common.hashing import chain, pack_hashes, pack_tokens, unpack_hashes
 from kvroute_common.wire import Tier
-from kvroute_router.metrics import Metrics, Outcome
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.prompts import Prompt
+from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.base.prompt import Prompt
 from kvroute_router.prompts.builtin import WORDS
-from kvroute_router.routing.dispatcher import TICK_SECONDS, Dispatcher
+from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
-from kvroute_router.status import describe_target
+from kvroute_router.routing.status import describe_target
+from kvroute_router.workers.fleet import Fleet
 
 
 def tokens(count, seed=0):
@@ -70,10 +70,10 @@ class Pool:
         self.now = 100.0
         self.fleet = fleet or Fleet(Metrics(), random.Random(seed))
         policy = load_policy(policy) if isinstance(policy, str) else policy
-        self.dispatcher = Dispatcher(
+        self.core = RoutingCore(
             self.fleet, policy, RoutingSettings(**settings), random.Random(seed)
         )
-        self.ledger = self.dispatcher.ledger
+        self.ledger = self.core.ledger
         self.sidecars = {}
         self.released = []
         self._beat_at = self.now
@@ -103,16 +103,14 @@ class Pool:
                 for sidecar in self.sidecars.values():
                     sidecar.beat()
             self.answer_snapshots()
-            self.dispatcher.tick(self.now)
+            self.core.tick(self.now)
 
     def request(self, token_ids, **fields):
         prompt = Prompt(pack_tokens(token_ids), len(token_ids), True)
         return RouteRequest(arrived_at=self.now, prompts=[prompt], **{"model": "m", **fields})
 
     def submit(self, token_ids, **fields):
-        return self.dispatcher.submit(
-            self.request(token_ids, **fields), self.now, self.released.append
-        )
+        return self.core.submit(self.request(token_ids, **fields), self.now, self.released.append)
 
     def lease(self, token_ids, **fields):
         return self.submit(token_ids, **fields).lease
@@ -125,7 +123,7 @@ class Pool:
         return lease.worker.id
 
     def candidates(self, token_ids, figure="cached_tokens", **fields):
-        plan = self.dispatcher.preview(self.request(token_ids, **fields), self.now)
+        plan = self.core.preview(self.request(token_ids, **fields), self.now)
         found = plan.main.candidates
         names = [target.worker.id for target in found.group.targets]
         return dict(zip(names, getattr(found, figure).tolist(), strict=True))

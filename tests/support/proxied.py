@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 
 from kvroute_common.wire import Heartbeat, RankState
-from kvroute_router.metrics import Metrics
-from kvroute_router.pool.fleet import Fleet
+from kvroute_router.base.metrics import Metrics
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy.server import PublicServer
 from kvroute_router.proxy.settings import ProxySettings
-from kvroute_router.routing.dispatcher import TICK_SECONDS, Dispatcher
+from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import Policy, load_policy
+from kvroute_router.workers.fleet import Fleet
 from support.scripted import ScriptedEngine, answer
 from support.waiting import until
 
@@ -42,12 +42,12 @@ class Proxied(AsyncExitStack):
     async def start(self, *scripts, policy=None, routing=None, **settings):
         self.fleet = Fleet(Metrics())
         policy = load_policy(policy) if policy else InOrder()
-        self.dispatcher = Dispatcher(self.fleet, policy, routing)
+        self.core = RoutingCore(self.fleet, policy, routing)
         self.prompts = PromptService("builtin", None, list, None)
         await self.prompts.start()
         self.push_async_callback(self.prompts.close)
         self.server = PublicServer(
-            ProxySettings(**{"drain_seconds": 0, **settings}), self.dispatcher, self.prompts
+            ProxySettings(**{"drain_seconds": 0, **settings}), self.core, self.prompts
         )
         self.port = await self.server.start("127.0.0.1", 0)
         self.push_async_callback(self.server.close)
@@ -106,7 +106,7 @@ class Proxied(AsyncExitStack):
     async def outcomes(self):
         """Waits until nothing is in flight. Returns how the requests so far were counted."""
         await until(
-            lambda: not self.dispatcher.ledger.open_leases and not self.dispatcher.queue,
+            lambda: not self.core.ledger.open_leases and not self.core.queue,
             "every lease to end",
         )
         for target in self.fleet.targets():
@@ -118,7 +118,7 @@ class Proxied(AsyncExitStack):
         while True:
             for heartbeat in self.heartbeats.values():
                 self.fleet.apply(heartbeat, time.monotonic())
-            self.dispatcher.tick(time.monotonic())
+            self.core.tick(time.monotonic())
             await asyncio.sleep(TICK_SECONDS)
 
 

@@ -10,12 +10,12 @@ import msgspec
 from kvroute_common import wire
 from kvroute_common.hashing import pack_tokens
 from kvroute_common.wire import Tier
-from kvroute_router.metrics import Metrics
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.prompts import Prompt
-from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.base.metrics import Metrics
+from kvroute_router.base.prompt import Prompt
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.workers.fleet import Fleet
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.engines.base import Description
@@ -59,7 +59,7 @@ class Wired:
 
     def new_router(self):
         self.fleet = Fleet(Metrics(), random.Random(0))
-        self.dispatcher = Dispatcher(self.fleet, load_policy("kv"))
+        self.router = RoutingCore(self.fleet, load_policy("kv"))
 
     def new_sidecar(self, checkpoint=None):
         self.core = SidecarCore(self.config, epoch=1 + len(self.sent), now=self.now)
@@ -107,7 +107,7 @@ class Wired:
         """The device hit that the router predicts."""
         prompt = Prompt(pack_tokens(tokens), len(tokens), True)
         request = RouteRequest(arrived_at=self.now, prompts=[prompt], **({"model": "m"} | fields))
-        found = self.dispatcher.preview(request, self.now).main.candidates
+        found = self.router.preview(request, self.now).main.candidates
         ranks = [target.rank for target in found.group.targets]
         return int(found.cached_tokens[ranks.index(rank)])
 

@@ -10,7 +10,7 @@ import aiohttp
 import openai
 import pytest
 
-from kvroute_router.proxy.settings import MIB
+from kvroute_router.base.limits import MIB
 from support.processes import Processes
 from support.proxied import raw_post
 from support.stack import MODEL, Stack, memory_mib

@@ -5,7 +5,7 @@ from kvroute_bench.sim.scenario import Elasticity
 from kvroute_common.wire import Role
 from kvroute_operator.scaling.autoscaler import History, Observation, decide
 from kvroute_operator.scaling.coldest import coldest_first
-from kvroute_router.status import pool_status
+from kvroute_router.routing.status import pool_status
 
 # How often the operator reads the routers' status.
 POLL_S = 2.0
@@ -26,7 +26,7 @@ class SimAutoscaler:
 
     def poll(self) -> bool:
         now, elasticity = self._clock.now, self._elasticity
-        statuses = [pool_status(router.dispatcher, now) for router in self._cluster.routers]
+        statuses = [pool_status(router.core, now) for router in self._cluster.routers]
         size = len(self._serving) + len(self._loading)
         seen = Observation(now, size, statuses, role=self._role)
         wanted, _, self._history = decide(elasticity.autoscaling, self._history, seen)

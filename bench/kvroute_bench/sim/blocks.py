@@ -8,7 +8,8 @@ import numpy as np
 from kvroute_bench.traces import Request, Trace
 from kvroute_common.errors import UserError
 from kvroute_common.hashing import chain, root_seed, unpack_hashes
-from kvroute_router.prompts import PromptEncoder, PromptError
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import PromptEncoder
 
 
 def block_hashes(request: Request, chunk_tokens: int, block_size: int) -> bytes:

@@ -9,18 +9,18 @@ from kvroute_bench.sim.scenario import Scenario
 from kvroute_bench.sim.worker import SimWorker
 from kvroute_common import wire
 from kvroute_mocker.core import EngineConfig
-from kvroute_router.metrics import Metrics
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.routing.dispatcher import TICK_SECONDS, Dispatcher
+from kvroute_router.base.metrics import Metrics
+from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import load_policy
-from kvroute_router.routing.replicas import Replicas
+from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.workers.fleet import Fleet
 
 # Time for the routers to find the workers and each other before the first request.
 SETTLING_S = 2.0
 
 
 class SimRouter(NamedTuple):
-    dispatcher: Dispatcher
+    core: RoutingCore
     replicas: Replicas
 
 
@@ -69,8 +69,8 @@ class Cluster:
     def _new_router(self, router_id: str) -> SimRouter:
         fleet = Fleet(Metrics(), self.random)
         policy = load_policy(self.scenario.policy)
-        dispatcher = Dispatcher(fleet, policy, self.scenario.routing, self.random)
-        return SimRouter(dispatcher, Replicas(router_id, dispatcher.ledger))
+        core = RoutingCore(fleet, policy, self.scenario.routing, self.random)
+        return SimRouter(core, Replicas(router_id, core.ledger))
 
     def _publish(self, message: wire.WorkerMessage) -> None:
         if isinstance(message, wire.Goodbye):
@@ -80,7 +80,7 @@ class Cluster:
     def _deliver(self, message: wire.WorkerMessage) -> None:
         now = self.clock.now
         for router in self.routers:
-            fleet = router.dispatcher.fleet
+            fleet = router.core.fleet
             fleet.apply(message, now)
             while fleet.snapshots.has_work and (fetches := fleet.snapshots.due(now)):
                 for fetch in fetches:
@@ -94,6 +94,6 @@ class Cluster:
 
     def _tick(self) -> bool:
         for router in self.routers:
-            router.dispatcher.tick(self.clock.now)
+            router.core.tick(self.clock.now)
             self.share_load(router)
         return True

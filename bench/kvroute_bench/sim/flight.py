@@ -6,12 +6,13 @@ from kvroute_bench.sim.cluster import Cluster
 from kvroute_bench.traces import Request
 from kvroute_common.hashing import unpack_hashes
 from kvroute_mocker import core as engine
-from kvroute_router.metrics import Outcome
-from kvroute_router.prompts import Prompt
-from kvroute_router.routing.dispatcher import Decision
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.prompt import Prompt
+from kvroute_router.base.refusals import Refusal
+from kvroute_router.routing.core import Decision
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.queue import Held
-from kvroute_router.routing.request import Refusal, RouteRequest
+from kvroute_router.routing.request import RouteRequest
 
 
 class Flight:
@@ -38,7 +39,7 @@ class Flight:
             may_split=True,
         )
         routed.use_hashes(scenario.block_size, self._hashes)
-        decision = self._router.dispatcher.submit(routed, now, self._on_decision)
+        decision = self._router.core.submit(routed, now, self._on_decision)
         if not isinstance(decision, Held):
             self._on_decision(decision)
 

@@ -14,7 +14,8 @@ from kvroute.doctor.events import ENABLING_FLAG, Publisher, Subscriber, ask_publ
 from kvroute.doctor.findings import Finding
 from kvroute_common.errors import UserError
 from kvroute_common.wire import Engine
-from kvroute_router.prompts import PromptEncoder, PromptError, load_encoder
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import PromptEncoder, load_encoder
 from kvroute_router.prompts.comparison import SAMPLE_CHAT, compare
 from kvroute_router.prompts.remote import EngineTokenizer
 from kvroute_router.prompts.request import CHAT, COMPLETIONS, WRONG_SHAPE

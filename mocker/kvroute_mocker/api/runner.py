@@ -15,7 +15,8 @@ from kvroute_mocker.errors import ApiError, Json
 from kvroute_mocker.generation import Generation
 from kvroute_mocker.text import Answer, Writer
 from kvroute_mocker.transfer import Offer, Source, failed
-from kvroute_router.prompts import PromptEncoder, PromptError
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts import PromptEncoder
 
 COMPLETIONS_DEFAULT_TOKENS = 16
 # Answers are written whole, on the event loop, before they are scheduled.

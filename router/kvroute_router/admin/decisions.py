@@ -12,17 +12,18 @@ from aiohttp import web
 
 from kvroute_common.wire import MALFORMED
 from kvroute_router.admin.pages import json_response
-from kvroute_router.metrics import Outcome
+from kvroute_router.admin.reservations import Reservations
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.refusals import Refusal
 from kvroute_router.prompts.request import CHAT, COMPLETIONS
-from kvroute_router.proxy import bodies
-from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.intake import Intake
-from kvroute_router.routing.acquire import acquire
+from kvroute_router.requests.acquire import acquire
+from kvroute_router.requests.director import Intake
 from kvroute_router.routing.chooser import Choice
-from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import total
-from kvroute_router.routing.request import Refusal, RouteRequest
-from kvroute_router.routing.reservations import Reservations
+from kvroute_router.routing.request import RouteRequest
 
 Answer = Callable[[web.Request], Awaitable[dict[str, Any]]]
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -34,8 +35,8 @@ _LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*[\d\]]")
 
 
 class DecisionApi:
-    def __init__(self, dispatcher: Dispatcher, intake: Intake, reservations: Reservations) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, core: RoutingCore, intake: Intake, reservations: Reservations) -> None:
+        self._core = core
         self._intake = intake
         self._reservations = reservations
 
@@ -49,7 +50,7 @@ class DecisionApi:
         ]
 
     async def _route(self, request: web.Request) -> dict[str, Any]:
-        plan = self._dispatcher.preview(await self._read(request), time.monotonic())
+        plan = self._core.preview(await self._read(request), time.monotonic())
         if isinstance(plan, Refusal):
             raise ApiError.of(plan)
         answer = _explain(plan.main)
@@ -61,7 +62,7 @@ class DecisionApi:
         route.may_split = False
         if self._reservations.is_full:
             raise ApiError.of(_TOO_MANY)
-        decision = await acquire(self._dispatcher, route)
+        decision = await acquire(self._core, route)
         if isinstance(decision, Refusal):
             raise ApiError.of(decision)
         lease = decision.lease

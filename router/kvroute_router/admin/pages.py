@@ -14,11 +14,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, genera
 from kvroute_common.bus import Bus
 from kvroute_router.admin.gauges import Gauges
 from kvroute_router.config import RouterConfig
-from kvroute_router.monitor import Monitor
-from kvroute_router.readiness import Readiness
-from kvroute_router.routing.dispatcher import Dispatcher
-from kvroute_router.routing.replicas import Replicas
-from kvroute_router.status import describe_target, worker_statuses
+from kvroute_router.models.monitor import Monitor
+from kvroute_router.models.readiness import Readiness
+from kvroute_router.routing.core import RoutingCore
+from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.routing.status import describe_target, worker_statuses
 
 T = TypeVar("T")
 
@@ -40,22 +40,22 @@ class AdminPages:
     def __init__(
         self,
         config: RouterConfig,
-        dispatcher: Dispatcher,
+        core: RoutingCore,
         readiness: Readiness,
         monitor: Monitor,
         replicas: Replicas,
         bus: Bus,
     ) -> None:
         self._config = config
-        self._dispatcher = dispatcher
-        self._fleet = dispatcher.fleet
+        self._core = core
+        self._fleet = core.fleet
         self._readiness = readiness
         self._monitor = monitor
         self._replicas = replicas
         self._bus = bus
         folder = files(__package__) / "dashboard"
         self._dashboard_files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        ProcessCollector(namespace="kvroute", registry=dispatcher.metrics.registry)
+        ProcessCollector(namespace="kvroute", registry=core.metrics.registry)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -80,7 +80,7 @@ class AdminPages:
         return json_response({"ready": False, "reason": reason}, 503)
 
     async def _status(self, request: web.Request) -> web.Response:
-        workers = await _in_slices(worker_statuses(self._dispatcher, time.monotonic()))
+        workers = await _in_slices(worker_statuses(self._core, time.monotonic()))
         summary = self._monitor.summary()
         return json_response(msgspec.structs.replace(summary, workers=tuple(workers)))
 
@@ -91,12 +91,12 @@ class AdminPages:
         gauges = Gauges(
             self._monitor.summary(),
             await self._targets(),
-            dict(self._dispatcher.ledger.self_check.agreement().items()),
+            dict(self._core.ledger.self_check.agreement().items()),
             len(self._replicas),
             self._bus.connected,
             self._bus.dropped_messages,
         )
-        registry = self._dispatcher.metrics.registry
+        registry = self._core.metrics.registry
         # Formatting a large pool's series would stall the loop.
         page = await asyncio.to_thread(lambda: generate_latest(registry) + generate_latest(gauges))
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

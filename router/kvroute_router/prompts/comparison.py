@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from kvroute_common.wire import Engine
+from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts import request
 from kvroute_router.prompts.dialects.chat import Json
 from kvroute_router.prompts.encoder import PromptEncoder, readings
-from kvroute_router.prompts.prompt import PromptError
 from kvroute_router.prompts.remote import EngineTokenizer
 
 Diagnosis = Literal["tokenizer", "template", "agree", "unknown"]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_common.wire import Engine
+from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.prompts import request
 from kvroute_router.prompts.dialects import RENDERERS
 from kvroute_router.prompts.dialects.chat import MEDIA_MARK, Json, has_media
 from kvroute_router.prompts.model_files import BOM, ModelFiles, read_model_files
-from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.prompts.template import ChatTemplate
 from kvroute_router.prompts.token_cache import TokenCache, choose_marker
 from kvroute_router.prompts.tokenizer import PackedTokenizer, rebuild_choices

@@ -11,10 +11,10 @@ import msgspec
 
 from kvroute_common.hashing import pack_tokens
 from kvroute_common.wire import Engine
+from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
 from kvroute_router.prompts import request
 from kvroute_router.prompts.dialects import vllm
 from kvroute_router.prompts.dialects.chat import Json, has_media
-from kvroute_router.prompts.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
 
 # After these attempts, each on another engine, a request is routed by load.
 ATTEMPT_SECONDS = 2.0

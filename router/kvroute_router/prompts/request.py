@@ -4,9 +4,9 @@ from typing import Any
 
 from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
 from kvroute_common.wire import Engine
+from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.prompts.dialects import anthropic, responses
 from kvroute_router.prompts.dialects.chat import Json, has_media
-from kvroute_router.prompts.prompt import Prompt, PromptError
 from kvroute_router.prompts.template import ChatTemplate
 
 CHAT = "/v1/chat/completions"

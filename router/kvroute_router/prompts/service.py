@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kvroute_common.wire import Engine
+from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.prompts import model_files, request
 from kvroute_router.prompts.comparison import Diagnosis, compare
 from kvroute_router.prompts.dialects.chat import Json
 from kvroute_router.prompts.encoder import PromptEncoder, load_encoder
 from kvroute_router.prompts.model_files import HubUnreachableError, NoLocalTokenizerError
-from kvroute_router.prompts.prompt import Prompt, PromptError
 from kvroute_router.prompts.remote import EngineTokenizer
 from kvroute_router.prompts.template import ChatTemplate
 

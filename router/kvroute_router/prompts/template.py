@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from kvroute_common.errors import UserError
+from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts import template_traits
-from kvroute_router.prompts.prompt import PromptError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = (LoopContext, Namespace)

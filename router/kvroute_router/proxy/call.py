@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvroute_router.metrics import Outcome
-from kvroute_router.prompts import Prompt
-from kvroute_router.proxy import bodies, replies
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.prompt import Prompt
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.downstream import Response
-from kvroute_router.proxy.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.proxy.uploads import Upload
-from kvroute_router.proxy.upstream import Origin
+from kvroute_router.proxy.upstream.connections import Origin
+from kvroute_router.requests import replies
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.request import RouteRequest
 

@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 
 from kvroute_common.wire import MALFORMED
+from kvroute_router.base import bodies
 from kvroute_router.prompts.request import CHAT, COMPLETIONS
-from kvroute_router.proxy import bodies, replies, sse
+from kvroute_router.requests import replies, sse
 
 # With any of these, the rest of the output depends on more than the text so far.
 _UNSAFE_FIELDS = (

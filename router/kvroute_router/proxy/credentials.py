@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kvroute_common.errors import UserError
-from kvroute_router.proxy.keys import ApiKeys
-from kvroute_router.proxy.settings import MIB, ProxySettings
+from kvroute_router.base.limits import MIB
+from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.requests.keys import ApiKeys
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,14 +10,10 @@ from typing import Any
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
-from kvroute_router.metrics import Metrics
-from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.settings import (
-    CLIENT_KEEP_ALIVE_SECONDS,
-    MAX_HEADER_BYTES,
-    MAX_HEADERS,
-    ProxySettings,
-)
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.limits import CLIENT_KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, MAX_HEADERS
+from kvroute_router.base.metrics import Metrics
+from kvroute_router.proxy.settings import ProxySettings
 
 log = logging.getLogger(__name__)
 

@@ -4,21 +4,21 @@ import asyncio
 import logging
 import time
 
-from kvroute_router.metrics import Outcome
-from kvroute_router.prompts import Prompt, PromptError
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.prompt import Prompt, PromptError
+from kvroute_router.base.refusals import Refusal
 from kvroute_router.prompts.request import COMPLETIONS
 from kvroute_router.prompts.service import PromptService
-from kvroute_router.proxy import bodies
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript
-from kvroute_router.proxy.errors import ApiError, EngineError, EngineFailure
-from kvroute_router.proxy.exchange import Engines
-from kvroute_router.proxy.phases import PrefillFailure, hand_off
-from kvroute_router.proxy.relay import Relay
-from kvroute_router.routing.acquire import acquire
-from kvroute_router.routing.dispatcher import Assignment, Dispatcher
+from kvroute_router.proxy.upstream.exchange import Upstreams
+from kvroute_router.proxy.upstream.handoff import PrefillFailure, hand_off
+from kvroute_router.proxy.upstream.relay import Relay
+from kvroute_router.requests.acquire import acquire
+from kvroute_router.routing.core import Assignment, RoutingCore
 from kvroute_router.routing.lease import Lease
-from kvroute_router.routing.request import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ RETRY_BURST = 100.0
 
 class Forwarder:
     def __init__(
-        self, engines: Engines, dispatcher: Dispatcher, prompt_service: PromptService
+        self, upstreams: Upstreams, core: RoutingCore, prompt_service: PromptService
     ) -> None:
-        self._engines = engines
-        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+        self._core = core
         self._prompt_service = prompt_service
-        self._max_retries = engines.settings.max_retries
+        self._max_retries = upstreams.settings.max_retries
         self._spare_retries = RETRY_BURST
 
     async def forward(self, call: Call) -> None:
@@ -42,7 +42,7 @@ class Forwarder:
         self._spare_retries = min(RETRY_BURST, self._spare_retries + RETRY_SHARE)
         failure = None
         while True:
-            decision = await acquire(self._dispatcher, call.route)
+            decision = await acquire(self._core, call.route)
             if isinstance(decision, Refusal):
                 if failure is not None:
                     return call.send_failure(failure)
@@ -56,11 +56,11 @@ class Forwarder:
         lease, prefill = assignment
         call.attempts += 1
         call.worker = lease.worker.id
-        relay = Relay(self._engines, call, lease)
+        relay = Relay(self._upstreams, call, lease)
         outcome, culprit = Outcome.FAILED, None
         try:
             try:
-                await (hand_off(self._engines, prefill, relay) if prefill else relay.run({}))
+                await (hand_off(self._upstreams, prefill, relay) if prefill else relay.run({}))
             finally:
                 relay.report_output()
             outcome = relay.outcome

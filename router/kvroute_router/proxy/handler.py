@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 
 from kvroute_common import logs
-from kvroute_router.metrics import Outcome
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy import headers
@@ -17,14 +18,13 @@ from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript, can_continue
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import JSON_LINE, Response
-from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.exchange import Engines
 from kvroute_router.proxy.forwarder import Forwarder
-from kvroute_router.proxy.intake import INFERENCE_PATHS, Intake
-from kvroute_router.proxy.keys import Identity
-from kvroute_router.proxy.models import describe_models
 from kvroute_router.proxy.uploads import BodyBudget, Upload
-from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.proxy.upstream.exchange import Upstreams
+from kvroute_router.requests.director import INFERENCE_PATHS, Intake
+from kvroute_router.requests.keys import Identity
+from kvroute_router.requests.models import describe_models
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.request import RouteRequest
 
 if TYPE_CHECKING:
@@ -39,18 +39,18 @@ _STORED_RESPONSE = re.compile(r"/v1/responses/(resp_[\w-]{1,200})(/cancel)?", re
 class Handler:
     def __init__(
         self,
-        engines: Engines,
+        upstreams: Upstreams,
         credentials: Credentials,
-        dispatcher: Dispatcher,
+        core: RoutingCore,
         prompt_service: PromptService,
     ) -> None:
         self.tracing: Tracing | None = None
-        self.budget = BodyBudget(engines.settings)
-        self._settings = settings = engines.settings
+        self.budget = BodyBudget(upstreams.settings)
+        self._settings = settings = upstreams.settings
         self._keys = credentials.keys
-        self._dispatcher = dispatcher
-        self._intake = Intake(dispatcher, prompt_service)
-        self._forwarder = Forwarder(engines, dispatcher, prompt_service)
+        self._core = core
+        self._intake = Intake(core, prompt_service)
+        self._forwarder = Forwarder(upstreams, core, prompt_service)
         self._not_to_engine = headers.NOT_TO_ENGINE
         if settings.engine_api_key or self._keys:
             self._not_to_engine |= headers.CREDENTIALS
@@ -89,7 +89,7 @@ class Handler:
 
     async def _receive(self, request: web.BaseRequest, call: Call) -> bool:
         """Reads and checks the request. Returns False if the router has answered it itself."""
-        connection, metrics = call.response.connection, self._dispatcher.metrics
+        connection, metrics = call.response.connection, self._core.metrics
         connection.begin_request()
         try:
             try:
@@ -102,7 +102,7 @@ class Handler:
             finally:
                 connection.begin_answer()
             if call.path.startswith(MODELS):
-                listing = describe_models(self._dispatcher.fleet, request.path[len(MODELS) + 1 :])
+                listing = describe_models(self._core.fleet, request.path[len(MODELS) + 1 :])
                 call.response.send_whole(200, JSON_LINE, msgspec.json.encode(listing))
                 call.outcome = Outcome.OK
                 return False

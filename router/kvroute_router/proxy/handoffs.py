@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from kvroute_common.wire import MALFORMED
-from kvroute_router.proxy.bodies import REMOVE
-from kvroute_router.proxy.errors import ApiError, EngineFailure
+from kvroute_router.base.bodies import REMOVE
+from kvroute_router.base.errors import ApiError, EngineFailure
 
 Changes = dict[str, Any]
 

@@ -12,14 +12,14 @@ from aiohttp import web
 
 from kvroute_common.errors import UserError
 from kvroute_common.serving import listen
+from kvroute_router.base.errors import ApiError
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import Listener
-from kvroute_router.proxy.errors import ApiError
-from kvroute_router.proxy.exchange import Engines
 from kvroute_router.proxy.handler import Handler
 from kvroute_router.proxy.settings import ProxySettings
-from kvroute_router.routing.dispatcher import Dispatcher
+from kvroute_router.proxy.upstream.exchange import Upstreams
+from kvroute_router.routing.core import RoutingCore
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +35,16 @@ class PublicServer:
     """The constructor raises UserError for files that cannot be used."""
 
     def __init__(
-        self, settings: ProxySettings, dispatcher: Dispatcher, prompt_service: PromptService
+        self, settings: ProxySettings, core: RoutingCore, prompt_service: PromptService
     ) -> None:
         key = settings.engine_api_key or ""
         if not key.isprintable():
             raise UserError("--engine-api-key holds a line break or another control character")
         self._settings = settings
-        self._metrics = dispatcher.metrics
+        self._metrics = core.metrics
         self._credentials = Credentials(settings)
-        self._engines = Engines(settings)
-        self._handler = Handler(self._engines, self._credentials, dispatcher, prompt_service)
+        self._upstreams = Upstreams(settings)
+        self._handler = Handler(self._upstreams, self._credentials, core, prompt_service)
         self._listener: Listener | None = None
         self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []
@@ -92,14 +92,14 @@ class PublicServer:
             for task in self._tasks:
                 task.cancel()
             await self._runner.cleanup()
-            self._engines.pool.close_idle(math.inf)
+            self._upstreams.pool.close_idle(math.inf)
         if self._handler.tracing is not None:
             await asyncio.to_thread(self._handler.tracing.close)
 
     async def _give_up(self, listener: Listener) -> None:
         log.warning("closing %d connections that are still busy", len(listener.clients))
         error = partial(ApiError, 503, "shutting_down", "The router is shutting down.")
-        for exchange in list(self._engines.open):
+        for exchange in list(self._upstreams.open):
             exchange.fail(error())
         await _drained(listener, _LAST_WORDS_SECONDS, self._reuse_seconds)
         # These are with no engine: they wait in the queue, or for their tokens.
@@ -112,9 +112,9 @@ class PublicServer:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             now = time.monotonic()
-            self._engines.check(now)
-            self._engines.pool.age_connects(CHECK_SECONDS)
-            self._engines.pool.close_idle(loop.time())
+            self._upstreams.check(now)
+            self._upstreams.pool.age_connects(CHECK_SECONDS)
+            self._upstreams.pool.close_idle(loop.time())
             for client in list(listener.clients):
                 client.check(now, self._settings)
 

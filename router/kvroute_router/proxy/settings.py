@@ -1,25 +1,9 @@
-"""What can be set on the public port, and the limits that cannot."""
+"""What can be set on the public port."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-MIB = 1 << 20
-
-MAX_HEADERS = 100
-MAX_HEADER_BYTES = 16 * 1024
-MAX_JSON_DEPTH = 128
-# Decoded, a value takes up to fifty times its bytes. Two million still hold a million token ids.
-MAX_JSON_VALUES = 2_000_000
-MAX_JSON_CONTAINERS = 200_000
-MAX_MESSAGES = 20_000
-MAX_BATCH_PROMPTS = 2048
-MAX_NAME_CHARS = 256
-# An event with the prompt's log probabilities can take megabytes.
-MAX_EVENT_BYTES = 32 * MIB
-# A reply up to this size is held until it is whole, so that it can be retried if it breaks.
-MAX_HELD_REPLY_BYTES = MIB
-# Longer than load balancers keep an idle connection (Google's: 600 s), so that they close first.
-CLIENT_KEEP_ALIVE_SECONDS = 620.0
+from kvroute_router.base.limits import MIB
 
 
 @dataclass(frozen=True, kw_only=True)

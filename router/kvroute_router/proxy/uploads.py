@@ -2,7 +2,7 @@
 
 from aiohttp import HttpVersion11, web
 
-from kvroute_router.proxy.errors import ApiError
+from kvroute_router.base.errors import ApiError
 from kvroute_router.proxy.settings import ProxySettings
 
 

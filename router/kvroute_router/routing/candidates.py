@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from kvroute_router.pool import loads
-from kvroute_router.pool.fleet import Fleet
-from kvroute_router.pool.group import Group
-from kvroute_router.pool.loads import Floats
-from kvroute_router.routing.contention import Contention
-from kvroute_router.routing.popularity import Popularity
-from kvroute_router.routing.promises import Promises
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.state.pending_blocks import PendingIndex
+from kvroute_router.routing.state.popularity import Popularity
+from kvroute_router.routing.state.unseen_prefill import UnseenPrefill
+from kvroute_router.workers import loads
+from kvroute_router.workers.candidate_set import CandidateSet
+from kvroute_router.workers.fleet import Fleet
+from kvroute_router.workers.loads import Floats
 
 
 def _joined(parts: list[Floats]) -> Floats:
@@ -22,11 +22,11 @@ class Candidates:
     def __init__(
         self,
         request: RouteRequest,
-        group: Group,
+        group: CandidateSet,
         fleet: Fleet,
-        promises: Promises,
+        promises: PendingIndex,
         popularity: Popularity,
-        contention: Contention,
+        contention: UnseenPrefill,
         now: float,
     ) -> None:
         self.request = request

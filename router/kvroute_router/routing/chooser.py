@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvroute_router.pool.group import Group
-from kvroute_router.pool.worker import Target
 from kvroute_router.routing import small_pool
 from kvroute_router.routing.candidates import Candidates
-from kvroute_router.routing.ledger import Ledger
 from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
-from kvroute_router.routing.popularity import Popularity
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
+from kvroute_router.routing.state.in_flight import Ledger
+from kvroute_router.routing.state.popularity import Popularity
+from kvroute_router.workers.candidate_set import CandidateSet
+from kvroute_router.workers.worker import Target
 
 # A session leaves a worker that has this many requests more than twice the idlest one's.
 SESSION_SLACK_REQUESTS = 16
@@ -106,7 +106,12 @@ class Chooser:
         return Plan(decode, self._choose(request, prefillers, policy, rng, now))
 
     def _choose(
-        self, request: RouteRequest, group: Group, policy: Policy, rng: random.Random, now: float
+        self,
+        request: RouteRequest,
+        group: CandidateSet,
+        policy: Policy,
+        rng: random.Random,
+        now: float,
     ) -> Choice:
         ledger = self._ledger
         candidates = Candidates(
@@ -146,7 +151,7 @@ class Chooser:
         )
 
 
-def _untried(group: Group, request: RouteRequest) -> Group:
+def _untried(group: CandidateSet, request: RouteRequest) -> CandidateSet:
     if not request.failed_workers:
         return group
     return group.where(lambda target: target.worker.id not in request.failed_workers)

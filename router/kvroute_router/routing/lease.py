@@ -1,12 +1,12 @@
 """One attempt's accounting on one target, from the choice to the end."""
 
 from kvroute_common.wire import HASH_BYTES
-from kvroute_router.metrics import Outcome, Phase
-from kvroute_router.pool import loads
+from kvroute_router.base.metrics import Outcome, Phase
 from kvroute_router.routing.chooser import Choice
-from kvroute_router.routing.ledger import Ledger
-from kvroute_router.routing.promises import Promise
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.state.in_flight import Ledger
+from kvroute_router.routing.state.pending_blocks import PendingBlocks
+from kvroute_router.workers import loads
 
 # Events may trail a request's last token by a batch window and a trip over the bus.
 PROMISE_GRACE_SECONDS = 1.0
@@ -163,11 +163,11 @@ class Lease:
             ledger.speed.begin_stretch(self.target, now)
             ledger.on_prefill_released(now)
 
-    def _make_promise(self) -> Promise | None:
+    def _make_promise(self) -> PendingBlocks | None:
         first, end = self.cached_tokens // self._block_size, len(self._hashes) // HASH_BYTES
         if first >= end:
             return None
-        promise = Promise(self.target, first, end, self._hashes[first * HASH_BYTES :])
+        promise = PendingBlocks(self.target, first, end, self._hashes[first * HASH_BYTES :])
         self._ledger.promise(promise, self._on_reported)
         return promise
 

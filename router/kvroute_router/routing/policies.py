@@ -12,10 +12,10 @@ import numpy as np
 
 from kvroute_common.errors import UserError
 from kvroute_common.hashing import unpack_hashes
-from kvroute_router.pool.loads import Floats
-from kvroute_router.pool.worker import Target
 from kvroute_router.routing.candidates import Candidates
-from kvroute_router.routing.popularity import REBATE
+from kvroute_router.routing.state.popularity import REBATE
+from kvroute_router.workers.loads import Floats
+from kvroute_router.workers.worker import Target
 
 ENTRY_POINT_GROUP = "kvroute.policies"
 

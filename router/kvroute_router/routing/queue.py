@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from kvroute_router.pool.worker import Target
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.workers.worker import Target
 
 T = TypeVar("T")
 

@@ -1,11 +1,10 @@
-"""What routing needs to know about a request, and how it can be refused."""
+"""What routing needs to know about a request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kvroute_common.hashing import chain, root_seed
-from kvroute_router.prompts import Prompt
+from kvroute_router.base.prompt import Prompt
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
@@ -57,20 +56,3 @@ class RouteRequest:
     def use_hashes(self, block_size: int, hashes: bytes) -> None:
         """For callers that have a prompt's hashes and not its tokens."""
         self._hashes[block_size, None] = hashes
-
-
-class Refusal(NamedTuple):
-    status: int
-    code: str
-    message: str
-    retry_after_seconds: int | None = None
-
-
-NO_WORKER = Refusal(503, "no_worker_available", "No worker is ready for this model.", 1)
-QUEUE_FULL = Refusal(429, "queue_full", "Every worker is busy and the queue is full.", 1)
-QUEUE_TIMEOUT = Refusal(429, "queue_timeout", "No worker became free in time.", 5)
-WAKE_TIMEOUT = Refusal(503, "no_worker_available", "No worker for this model started in time.", 10)
-
-
-def unknown_model(model: str) -> Refusal:
-    return Refusal(404, "model_not_found", f"The model `{model[:200]}` does not exist.")

@@ -4,9 +4,9 @@ An array operation has a fixed cost, and the policy takes some fifty of them. Fo
 was a fifth of a short request's CPU, and a loop is far cheaper.
 """
 
-from kvroute_router.pool import loads
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import KvPolicy
+from kvroute_router.workers import loads
 
 # The loop's cost grows with the pool, and that of arrays hardly does.
 MAX_CANDIDATES = 16

@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any, NamedTuple
 
-from kvroute_router.prompts.prompt import PromptError
+from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts.template import ChatTemplate
 
 Json = dict[str, Any]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts.dialects.chat import Json
-from kvroute_router.prompts.prompt import PromptError
 
 
 def _tool_name(namespace: str | None, name: str) -> str:

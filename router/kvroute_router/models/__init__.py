@@ -1,0 +1,1 @@
+"""One model's pool: its routing core, and the tasks that keep it informed."""

@@ -1,0 +1,74 @@
+"""Connects the fleet and the other replicas to the bus."""
+
+import asyncio
+import contextlib
+import time
+
+from kvroute_common.bus import Bus, BusError
+from kvroute_common.subjects import Subjects
+from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.workers import snapshots
+from kvroute_router.workers.fleet import Fleet
+
+
+class BusLink:
+    def __init__(self, bus: Bus, pool: str, fleet: Fleet, replicas: Replicas | None) -> None:
+        self._bus = bus
+        self._subjects = Subjects(pool)
+        self._fleet = fleet
+        self._replicas = replicas
+        self._was_connected = False
+        self._fetches: set[asyncio.Task[None]] = set()
+        # Pages are applied one to a turn of the loop, however many arrive together.
+        self._page_turn = asyncio.Lock()
+
+    async def start(self) -> None:
+        await self._bus.subscribe(self._subjects.all_workers, self._on_worker_message)
+        if (replicas := self._replicas) is not None:
+            await self._bus.subscribe(
+                self._subjects.routers,
+                lambda payload: replicas.on_message(payload, time.monotonic()),
+            )
+        await self._bus.start()
+
+    async def call_roll_if_connected(self) -> bool:
+        """Once for each connection, asks the sidecars for early heartbeats."""
+        is_new = self._bus.connected and not self._was_connected
+        self._was_connected = self._bus.connected
+        if is_new:
+            await self._publish(self._subjects.roll_call, b"")
+        return is_new
+
+    async def share_load(self, now: float) -> None:
+        if self._replicas is not None and (payload := self._replicas.share(now)):
+            await self._publish(self._subjects.routers, payload)
+
+    def fetch_snapshots(self, now: float) -> None:
+        if self._fleet.snapshots.has_work:
+            for fetch in self._fleet.snapshots.due(now):
+                task = asyncio.create_task(self._fetch(fetch))
+                self._fetches.add(task)
+                task.add_done_callback(self._fetches.discard)
+
+    async def close(self) -> None:
+        for task in self._fetches:
+            task.cancel()
+        await asyncio.gather(*self._fetches, return_exceptions=True)
+        await self._bus.close()
+
+    def _on_worker_message(self, payload: bytes) -> None:
+        self._fleet.on_message(payload, time.monotonic())
+
+    async def _fetch(self, fetch: snapshots.Fetch) -> None:
+        subject, reply = self._subjects.snapshot(fetch.worker_id), None
+        with contextlib.suppress(BusError):
+            reply = await self._bus.request(subject, fetch.payload, snapshots.TIMEOUT_SECONDS)
+        async with self._page_turn:
+            self._fleet.snapshots.on_reply(fetch, reply, time.monotonic())
+            await asyncio.sleep(0)
+        self.fetch_snapshots(time.monotonic())
+
+    async def _publish(self, subject: str, payload: bytes) -> None:
+        # The bus logs its own outages, and the next message makes up for this one.
+        with contextlib.suppress(BusError):
+            await self._bus.publish(subject, payload)

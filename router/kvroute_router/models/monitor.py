@@ -1,0 +1,101 @@
+"""Keeps the routing health current, logs each change once, and keeps a timeline for charts."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from typing import NamedTuple
+
+from kvroute_common.bus import Bus
+from kvroute_common.status import PoolStatus, RoutingHealth
+from kvroute_router.models.readiness import Readiness
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.routing.core import RoutingCore
+from kvroute_router.routing.health.diagnosis import TokenVerdict, diagnose, tokens_differ
+from kvroute_router.routing.status import pool_status
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 1.0
+TIMELINE_POINTS = 600
+COMPARE_AGAIN_SECONDS = 30.0
+
+
+class TimelinePoint(NamedTuple):
+    unix_seconds: float
+    predicted_hit_rate: float | None
+    actual_hit_rate: float | None
+    ttft_mean_ms: float | None
+    ttft_p90_ms: float | None
+    queued_requests: int
+    in_flight_requests: int
+
+
+class Monitor:
+    def __init__(
+        self,
+        router_id: str,
+        core: RoutingCore,
+        readiness: Readiness,
+        prompts: PromptService,
+        bus: Bus,
+    ) -> None:
+        self.health = RoutingHealth()
+        self.timeline: deque[TimelinePoint] = deque(maxlen=TIMELINE_POINTS)
+        self._router_id = router_id
+        self._core = core
+        self._readiness = readiness
+        self._prompts = prompts
+        self._bus = bus
+        self._verdict: TokenVerdict = "unknown"
+        self._compared_at = float("-inf")
+
+    def summary(self) -> PoolStatus:
+        """The status without its workers, of which a large pool has too many for one turn."""
+        is_ready, now = self._readiness.is_ready, time.monotonic()
+        return pool_status(
+            self._core, now, self._router_id, is_ready, self.health, with_workers=False
+        )
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(INTERVAL_SECONDS)
+            if self._readiness.is_ready:
+                await self._compare_tokens_if_they_differ()
+                self._update_health()
+                self._extend_timeline()
+
+    async def _compare_tokens_if_they_differ(self) -> None:
+        worker = next(iter(self._core.fleet.workers.values()), None)
+        is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
+        if worker is not None and is_due and tokens_differ(self._core.ledger):
+            self._compared_at = time.monotonic()
+            self._verdict = await self._prompts.diagnose(worker.engine)
+
+    def _update_health(self) -> None:
+        ledger, before = self._core.ledger, self.health
+        self.health = diagnose(ledger, self._verdict, self._bus.connected, time.monotonic())
+        if self.health.reason == before.reason:
+            return
+        if self.health.ok:
+            log.info("cache routing is exact again")
+        else:
+            log.warning(
+                "cache routing is degraded (%s): %s", self.health.reason, self.health.message
+            )
+
+    def _extend_timeline(self) -> None:
+        status = self.summary()
+        # Hit rates keep their last value, which would draw as traffic where there is none.
+        is_active = status.ttft_mean_ms is not None
+        self.timeline.append(
+            TimelinePoint(
+                time.time(),
+                status.predicted_hit_rate if is_active else None,
+                status.actual_hit_rate if is_active else None,
+                status.ttft_mean_ms,
+                status.ttft_p90_ms,
+                status.queued_requests,
+                status.in_flight_requests,
+            )
+        )

@@ -1,0 +1,72 @@
+"""The router's own health checks, for workers whose sidecar is silent or that were ejected."""
+
+import asyncio
+import time
+
+import aiohttp
+from yarl import URL
+
+from kvroute_common.wire import WorkerState
+from kvroute_router.workers.fleet import Fleet
+from kvroute_router.workers.worker import Worker
+
+INTERVAL_SECONDS = 1.0
+SCAN_SECONDS = 0.1
+# SGLang's health check generates a token, and takes a second at best.
+ENGINE_TIMEOUT = aiohttp.ClientTimeout(total=4)
+SIDECAR_TIMEOUT = aiohttp.ClientTimeout(total=1)
+MAX_SIDECAR_REPLY_BYTES = 1024
+_FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
+
+
+async def probe_workers(fleet: Fleet, engine_api_key: str | None) -> None:
+    """Runs until cancelled. Each worker has its own task, so a frozen one delays no other."""
+    headers = {"Authorization": f"Bearer {engine_api_key}"} if engine_api_key else {}
+    probing: set[Worker] = set()
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
+
+        async def probe(worker: Worker) -> None:
+            state = await _state(http, worker, headers)
+            fleet.on_probe(worker, state, time.monotonic())
+            await asyncio.sleep(INTERVAL_SECONDS)
+            probing.remove(worker)
+
+        while True:
+            for worker in fleet.needing_probes():
+                if worker not in probing:
+                    probing.add(worker)
+                    tasks.create_task(probe(worker))
+            await asyncio.sleep(SCAN_SECONDS)
+
+
+async def _state(
+    http: aiohttp.ClientSession, worker: Worker, headers: dict[str, str]
+) -> WorkerState:
+    try:
+        async with http.get(
+            f"{worker.url.rstrip('/')}/health",
+            headers=headers,
+            timeout=ENGINE_TIMEOUT,
+            allow_redirects=False,
+        ) as reply:
+            # An engine that wants a key we do not have is still alive.
+            if reply.status >= 500:
+                return "unhealthy"
+    except _FAILURES:
+        return "unhealthy"
+    return "draining" if worker.is_silent and await _is_draining(http, worker) else "ready"
+
+
+async def _is_draining(http: aiohttp.ClientSession, worker: Worker) -> bool:
+    """An engine looks healthy until it is signalled; only its sidecar knows what is coming."""
+    if not worker.info.sidecar_port:
+        return False
+    try:
+        url = URL(worker.url).origin().with_scheme("http").with_port(worker.info.sidecar_port)
+        async with http.get(
+            url / "readyz", timeout=SIDECAR_TIMEOUT, allow_redirects=False
+        ) as reply:
+            return b'"draining"' in await reply.content.read(MAX_SIDECAR_REPLY_BYTES)
+    except _FAILURES:
+        return False

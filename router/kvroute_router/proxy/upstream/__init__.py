@@ -1,0 +1,1 @@
+"""The side of the proxy that talks to engines."""

@@ -1,0 +1,93 @@
+"""A request that is prefilled on one worker and decoded on another."""
+
+import asyncio
+import time
+
+from kvroute_router.base.errors import EngineFailure
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.proxy import handoffs
+from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
+from kvroute_router.proxy.upstream.relay import Relay
+from kvroute_router.routing.lease import Lease
+
+# The prefill side's reply may trail the decode side's by a moment.
+_PREFILL_TRAILS_SECONDS = 0.05
+
+
+class PrefillFailure(EngineFailure):
+    def __init__(self, cause: EngineFailure) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+async def hand_off(upstreams: Upstreams, lease: Lease, relay: Relay) -> None:
+    """Runs both phases, and ends the prefill side's `lease` if that side did its part.
+
+    A failure of the prefill side is a PrefillFailure. Neither side outlives this call.
+    """
+    prefill = Exchange(upstreams, relay.call, lease)
+    if lease.worker.engine == "sglang":
+        await _at_once(upstreams, prefill, relay)
+    else:
+        await _in_sequence(prefill, relay)
+
+
+async def _in_sequence(prefill: Exchange, relay: Relay) -> None:
+    call, is_vllm = relay.call, prefill.lease.worker.engine == "vllm"
+    try:
+        await prefill.run(
+            handoffs.vllm_prefill(call.upload.body) if is_vllm else handoffs.trtllm_prefill()
+        )
+        if prefill.status >= 300:
+            return _pass_refusal(prefill, relay)
+        if is_vllm:
+            changes = handoffs.vllm_decode(call.upload.body, bytes(prefill.held))
+        else:
+            changes = handoffs.trtllm_decode(call.path, bytes(prefill.held))
+    except EngineFailure as failure:
+        raise PrefillFailure(failure) from None
+    prefill.lease.end(Outcome.OK, time.monotonic())
+    prefill.held.clear()
+    relay.started_at = relay.quiet_since = time.monotonic()
+    return await relay.run(changes)
+
+
+async def _at_once(upstreams: Upstreams, prefill: Exchange, relay: Relay) -> None:
+    lease, worker = prefill.lease, prefill.lease.worker
+    changes = handoffs.sglang_both(
+        upstreams.pool.origin(worker.url).url.raw_host or "",
+        worker.info.bootstrap_port,
+        lease.target.rank,
+        len(worker.info.ranks) or 1,
+    )
+    # As a whole reply, the prefill side's errors have a status.
+    prefilling = asyncio.create_task(prefill.run({**changes, **handoffs.NOT_STREAMED}))
+    decoding = asyncio.create_task(relay.run(changes))
+    try:
+        await asyncio.wait((prefilling, decoding), return_when=asyncio.FIRST_COMPLETED)
+        if not prefilling.done() and not decoding.exception():
+            await asyncio.wait((prefilling,), timeout=_PREFILL_TRAILS_SECONDS)
+        if prefilling.done():
+            failure = prefilling.exception()
+            if failure is None and prefill.status < 300:
+                lease.end(Outcome.OK, time.monotonic())
+            # Once the decode side has a token, it needs nothing more from the other.
+            elif relay.lease.prefilled_at is not None or relay.call.response.ended:
+                lease.end(Outcome.FAILED, time.monotonic())
+            elif failure is None:
+                return _pass_refusal(prefill, relay)
+            else:
+                raise PrefillFailure(failure) if isinstance(failure, EngineFailure) else failure
+        return await decoding
+    finally:
+        for task, exchange in ((prefilling, prefill), (decoding, relay)):
+            exchange.hang_up()
+            if not task.cancel() and not task.cancelled():
+                task.exception()
+
+
+def _pass_refusal(prefill: Exchange, relay: Relay) -> None:
+    """A 4xx from the prefill side is the client's answer."""
+    prefill.lease.end(Outcome.CLIENT_ERROR, time.monotonic())
+    relay.outcome = Outcome.CLIENT_ERROR
+    relay.call.send_whole(prefill.status, prefill.header_lines, bytes(prefill.held))

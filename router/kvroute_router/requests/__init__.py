@@ -1,0 +1,1 @@
+"""What front ends share. Nothing here opens a socket."""

@@ -1,0 +1,181 @@
+"""From a client's body and headers to what routing needs, with every check on the way."""
+
+import asyncio
+import codecs
+import hashlib
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kvroute_common.wire import Engine
+from kvroute_router.base import bodies
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MAX_NAME_CHARS, MIB
+from kvroute_router.base.prompt import PromptError
+from kvroute_router.prompts.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.proxy import handoffs
+from kvroute_router.requests.keys import MAX_PRIORITY, Identity, parse_priority
+from kvroute_router.routing.core import RoutingCore
+from kvroute_router.routing.request import RouteRequest
+
+log = logging.getLogger(__name__)
+
+INFERENCE_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)
+
+_INLINE_DECODE_BYTES = 2 * MIB
+
+
+class Admitted(NamedTuple):
+    route: RouteRequest
+    # The body as engines are to get it, decoded and as bytes.
+    body: dict[str, Any]
+    raw: bytes
+
+
+class Intake:
+    def __init__(self, core: RoutingCore, prompt_service: PromptService) -> None:
+        self._core = core
+        self._prompt_service = prompt_service
+        self._has_logged_failure = False
+
+    @property
+    def engine(self) -> Engine:
+        """The pool's dialect. Prompts are rendered before a worker is chosen."""
+        fleet = self._core.fleet
+        for worker in fleet.workers.values():
+            return worker.engine
+        return fleet.listing.engine if fleet.listing else "vllm"
+
+    async def admit(
+        self, path: str, raw: bytes, headers: Mapping[str, str], identity: Identity | None = None
+    ) -> Admitted:
+        """Raises ApiError. Changes no state and counts nothing.
+
+        `headers` must find lower-case names. An `identity` overrides the client's own claims.
+        """
+        if path not in INFERENCE_PATHS:
+            raise ApiError(404, "unknown_route", f"Expected one of {', '.join(INFERENCE_PATHS)}.")
+        route = RouteRequest(arrived_at=time.monotonic(), body_bytes=len(raw))
+        _read_headers(route, headers, identity)
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        is_small = len(raw) <= _INLINE_DECODE_BYTES
+        body = bodies.decode(raw) if is_small else await asyncio.to_thread(bodies.decode, raw)
+        _check_counts(path, body)
+        handoffs.refuse_client_transfers(body)
+        engine, changes = self.engine, _deliberate_changes(body, identity)
+        route.model = _text(body, "model") or None
+        if engine == "sglang":
+            changes.update(self._name_sglang_adapter(route, body))
+        if refusal := self._core.check_model(route.model):
+            raise ApiError.of(refusal)
+        if changes:
+            raw = bodies.edit(raw, changes)
+            body.update(changes)
+        route.cache_salt = _text(body, "cache_salt")
+        route.is_streaming = body.get("stream") is True
+        if path == EMBEDDINGS:
+            route.by_load = True
+            return Admitted(route, body, raw)
+        if path == RESPONSES:
+            route.previous_response_id = _text(body, "previous_response_id")
+        route.may_split = _may_split(path, body, engine)
+        # A key for the router is no business of the engines'.
+        authorization = None if identity else headers.get("authorization")
+        try:
+            route.prompts = await self._prompt_service.prompts(
+                path, body, raw, engine, authorization
+            )
+        except PromptError as error:
+            route.fallback_reason = error.reason
+        except Exception as error:
+            route.fallback_reason = "tokenizer_failed"
+            if not self._has_logged_failure:
+                self._has_logged_failure = True
+                # Its message could quote the prompt.
+                log.error("tokenizing raised %s; such requests go by load", type(error).__name__)
+        return Admitted(route, body, raw)
+
+    def _name_sglang_adapter(self, route: RouteRequest, body: dict[str, Any]) -> dict[str, Any]:
+        """SGLang reads an adapter from "base:adapter" or `lora_path`, and ignores a bare name."""
+        is_adapter = self._core.fleet.model_names.get
+        base, _, suffix = (route.model or "").partition(":")
+        given = body.get("lora_path")
+        # A batch may name an adapter for each prompt, and is routed by its first.
+        first = given[0] if isinstance(given, list) and given else given
+        for model, name in ((base, suffix), (route.model, first)):
+            if isinstance(name, str) and is_adapter(name):
+                route.model = model if self._core.check_model(model) else name
+                return {}
+        return {"lora_path": route.model} if route.model and is_adapter(route.model) else {}
+
+
+def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:
+    if key is not None:
+        route.tenant, route.priority = key.tenant, key.priority
+    else:
+        route.tenant = headers.get("x-kvroute-tenant", "")
+        if len(route.tenant) > MAX_NAME_CHARS:
+            raise _bad_header("x-kvroute-tenant", f"at most {MAX_NAME_CHARS} characters")
+        if priority := headers.get("x-kvroute-priority"):
+            try:
+                route.priority = parse_priority(priority)
+            except ValueError:
+                expected = f"a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
+                raise _bad_header("x-kvroute-priority", expected) from None
+    if session := headers.get("x-session-id"):
+        # Two tenants may well both call a session "1".
+        route.session_id = f"{route.tenant}\n{session}" if route.tenant else session
+    if tokens := headers.get("x-kvroute-expected-tokens"):
+        if not (tokens.isascii() and tokens.isdigit() and len(tokens) <= 9):
+            raise _bad_header("x-kvroute-expected-tokens", "a whole number of tokens")
+        route.expected_tokens = int(tokens)
+
+
+def _bad_header(name: str, expected: str) -> ApiError:
+    return ApiError(400, "invalid_header", f"The header {name} must be {expected}.")
+
+
+def _text(body: dict[str, Any], name: str) -> str | None:
+    value = body.get(name)
+    if value is not None and not isinstance(value, str):
+        raise ApiError(400, "invalid_field", f"'{name}' must be a string.")
+    return value
+
+
+def _is_batch(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
+
+def _check_counts(path: str, body: dict[str, Any]) -> None:
+    messages = body.get("input" if path == RESPONSES else "messages")
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        raise ApiError(400, "too_many_messages", f"The limit is {MAX_MESSAGES} messages.")
+    if _is_batch(prompts := body.get("prompt")) and len(prompts or ()) > MAX_BATCH_PROMPTS:
+        raise ApiError(400, "too_many_prompts", f"The limit is {MAX_BATCH_PROMPTS} prompts.")
+
+
+def _deliberate_changes(body: dict[str, Any], identity: Identity | None) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    # With this, vLLM announces its hits as new copies, which it then never removes.
+    if isinstance(extra := body.get("vllm_xargs"), dict) and "kv_cache_report_mode" in extra:
+        changes["vllm_xargs"] = {k: v for k, v in extra.items() if k != "kv_cache_report_mode"}
+    if identity is not None and identity.salt:
+        own = _text(body, "cache_salt")
+        both = hashlib.sha256(f"{identity.salt}\n{own}".encode()).hexdigest()
+        changes["cache_salt"] = both if own else identity.salt
+    return changes
+
+
+def _may_split(path: str, body: dict[str, Any], engine: Engine) -> bool:
+    if path not in (CHAT, COMPLETIONS):
+        return False
+    # The others hand over one sequence, and none of the prompt's log probabilities.
+    return engine == "sglang" or (
+        body.get("n") in (None, 1)
+        and body.get("prompt_logprobs") is None
+        and not body.get("echo")
+        and not body.get("use_beam_search")
+        and not _is_batch(body.get("prompt"))
+    )
