@@ -274,13 +274,6 @@ class Spec(Fields, frozen=True):
     network_policy: Annotated[bool, about("Whether to make NetworkPolicies.")] = True
 
 
-def _not_on_trtllm(path: str, condition: str = "") -> Rule:
-    steps = path.split(".")
-    present = [f"has(self.{'.'.join(steps[: depth + 1])})" for depth in range(len(steps))]
-    used = " && ".join([*present, *filter(None, [condition])])
-    return Rule(f"self.engine != 'trtllm' || !({used})", "is not supported on trtllm", f".{path}")
-
-
 def _whole_ranks(pool: str) -> Rule:
     """A prefill pool takes from the worker what it does not set."""
 
@@ -298,20 +291,6 @@ def _whole_ranks(pool: str) -> Rule:
 SPEC_RULES = rules(
     _whole_ranks("worker"),
     _whole_ranks("prefill"),
-    _not_on_trtllm("adapters", "size(self.adapters) > 0"),
-    _not_on_trtllm("worker.apiKeySecretRef"),
-    _not_on_trtllm("worker.dataParallel", "self.worker.dataParallel > 1"),
-    _not_on_trtllm("prefill.dataParallel", "self.prefill.dataParallel > 1"),
-    Rule(
-        "self.engine == 'trtllm' || !has(self.worker.engineConfig)",
-        "is only for trtllm; use args",
-        ".worker.engineConfig",
-    ),
-    Rule(
-        "self.engine == 'trtllm' || !has(self.prefill) || !has(self.prefill.engineConfig)",
-        "is only for trtllm; use args",
-        ".prefill.engineConfig",
-    ),
     # Removing `replicas` from a manifest resets it to 1, which must stay possible.
     Rule(
         "!has(self.autoscaling) || !has(oldSelf.autoscaling) "

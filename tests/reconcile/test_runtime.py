@@ -40,6 +40,20 @@ def test_a_listing_removes_what_is_gone_but_not_what_came_after_it():
     assert not store.replace(SERVICE, [service("kept", 1), service("newer", 30)], 31)
 
 
+@pytest.mark.parametrize("was_known", [True, False])
+def test_a_stale_listing_does_not_restore_what_was_deleted(was_known):
+    store = Store()
+    if was_known:
+        store.put(SERVICE, service("a", 5))
+    store.remove(SERVICE, KEY, "a", 9)
+    for _ in range(2):
+        assert not store.replace(SERVICE, [service("a", 5)], 7)
+    assert not store.put(SERVICE, service("a", 8))
+    assert held(store) == {}
+    assert store.replace(SERVICE, [service("a", 11)], 12) == {KEY}
+    assert held(store) == {"a": 11}
+
+
 async def test_a_model_is_never_reconciled_twice_at_once_and_failures_are_retried():
     queue, calls, finish = WorkQueue(), [], asyncio.Event()
 

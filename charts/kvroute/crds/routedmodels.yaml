@@ -710,6 +710,10 @@ spec:
                 : (has(self.worker.dataParallel) ? self.worker.dataParallel : 1)) == 0'
               message: must be a multiple of dataParallel
               fieldPath: .prefill.gpus
+            - rule: '!has(self.autoscaling) || !has(oldSelf.autoscaling) || self.replicas in [oldSelf.replicas,
+                1]'
+              message: has no effect under autoscaling; change autoscaling.minReplicas
+              fieldPath: .replicas
             - rule: self.engine != 'trtllm' || !(has(self.adapters) && size(self.adapters) > 0)
               message: is not supported on trtllm
               fieldPath: .adapters
@@ -730,10 +734,6 @@ spec:
             - rule: self.engine == 'trtllm' || !has(self.prefill) || !has(self.prefill.engineConfig)
               message: is only for trtllm; use args
               fieldPath: .prefill.engineConfig
-            - rule: '!has(self.autoscaling) || !has(oldSelf.autoscaling) || self.replicas in [oldSelf.replicas,
-                1]'
-              message: has no effect under autoscaling; change autoscaling.minReplicas
-              fieldPath: .replicas
           status:
             type: object
             properties:

@@ -16,7 +16,7 @@ ROLE_LABEL = "kvroute.dev/role"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 MAX_NAME_LENGTH = 63
 
-# One Deployment each. `worker` is the main pool.
+# What a child belongs to: a group of workers, the routers or the bus.
 Part = Literal["worker", "prefill", "router", "nats"]
 
 

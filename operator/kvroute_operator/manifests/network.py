@@ -83,3 +83,8 @@ def network_policy(model: Model, part: Part) -> Object:
         "ingress": ingress,
     }
     return model.child(NETWORK_POLICY, part, spec=spec)
+
+
+def guards(model: Model, part: Part) -> list[Object]:
+    policies = [network_policy(model, part)] if model.spec.network_policy else []
+    return policies if part == "nats" else [*policies, disruption_budget(model, part)]

@@ -2,17 +2,17 @@
 
 import json
 import math
-from dataclasses import replace as with_fields
 
 import msgspec
-from msgspec.structs import replace
 
 from kvroute_common.wire import Role
 from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
-from kvroute_operator.manifests.model import ROLE_LABEL, Model, Part, digest
+from kvroute_operator.manifests.group import WorkerGroup
+from kvroute_operator.manifests.model import ROLE_LABEL, Model
+from kvroute_operator.manifests.spec_hash import spec_hash
 from kvroute_operator.merge import merged, merged_args
-from kvroute_operator.spec import EnginePod, Object, Spec
+from kvroute_operator.spec import Object
 
 SPEC_HASH_ANNOTATION = "kvroute.dev/worker-spec"
 TEMPLATE_ANNOTATION = "kvroute.dev/worker-template"
@@ -29,32 +29,25 @@ STARTUP_PROBE_SECONDS = 2
 MIN_READY_SECONDS = 5
 
 
-def _prefill_spec(spec: Spec) -> Spec:
-    """The spec as the prefill pool sees it: its own fields in place of the worker's."""
-    own = {name: getattr(spec.prefill, name) for name in EnginePod.__struct_fields__}
-    given = {name: value for name, value in own.items() if value is not None}
-    return replace(spec, worker=replace(spec.worker, **given))
-
-
-def _engine(model: Model, role: Role) -> pods.Container:
-    spec, worker = model.spec, model.spec.worker
-    if spec.engine == "mocker":
+def _engine(group: WorkerGroup) -> pods.Container:
+    model, worker, engine = group.model, group.model.spec.worker, group.engine
+    if engine.image is None:
         container = pods.own_container(model, "engine")
         defaults: Object = {"requests": {"cpu": "20m", "memory": "96Mi"}}
     else:
-        container = pods.Container({"name": "engine", "image": engines.IMAGES[spec.engine]})
+        container = pods.Container({"name": "engine", "image": engine.image})
         # Ranks talk through shared memory, of which a container gets only 64 MB.
         container.mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
         defaults = {}
-    if count := engines.gpus(spec):
+    if count := engine.gpus:
         defaults["limits"] = {worker.gpu_resource: count}
-    launch = engines.engine_launch(spec, role)
+    launch = engine.launch()
     startup_probes = max(1, math.ceil(worker.startup_seconds / STARTUP_PROBE_SECONDS))
     container.fields |= {
         "image": worker.image or container.fields["image"],
         "command": launch.command,
         "args": launch.args,
-        "ports": pods.ports(http=engines.IN_POD.port, **_transfer_ports(spec, role)),
+        "ports": pods.ports(http=engines.IN_POD.port, **launch.ports),
         "resources": pods.resources(defaults, worker.resources),
         "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, startup_probes),
         "readinessProbe": pods.probe("/health", "http", 2, failures=3),
@@ -76,16 +69,9 @@ def _engine(model: Model, role: Role) -> pods.Container:
     return container
 
 
-def _transfer_ports(spec: Spec, role: Role) -> dict[str, int]:
-    if spec.engine == "vllm" and role != "both":
-        return {"nixl": engines.NIXL_PORT}
-    if spec.engine in ("sglang", "mocker") and role == "prefill":
-        return {"bootstrap": engines.BOOTSTRAP_PORT}
-    return {}
-
-
-def _sidecar(model: Model, role: Role) -> pods.Container:
+def _sidecar(group: WorkerGroup) -> pods.Container:
     """It has no readiness probe: a pod must stay in service while its sidecar restarts."""
+    model = group.model
     container = pods.own_container(
         model,
         "sidecar",
@@ -109,7 +95,7 @@ def _sidecar(model: Model, role: Role) -> pods.Container:
             "--log-format": "json",
         }
     )
-    container.fields["args"] = merged_args(ours, engines.sidecar_engine_args(model.spec, role))
+    container.fields["args"] = merged_args(ours, group.engine.sidecar_args())
     container.set_from_pod("POD_NAME", "metadata.name")
     container.set_from_pod("POD_IP", "status.podIP")
     if key := model.spec.worker.api_key_secret_ref:
@@ -118,30 +104,24 @@ def _sidecar(model: Model, role: Role) -> pods.Container:
     return container
 
 
-def _template(model: Model, part: Part, role: Role) -> Object:
-    worker = model.spec.worker
+def _template(group: WorkerGroup) -> Object:
+    model, worker = group.model, group.model.spec.worker
     spec: Object = {"terminationGracePeriodSeconds": worker.drain_seconds + ENGINE_EXIT_SECONDS}
-    if engines.gpus(model.spec):
+    if group.engine.gpus:
         spec["tolerations"] = [
             {"key": worker.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         ]
-    containers = _engine(model, role), _sidecar(model, role)
-    template = pods.pod_template(model, part, *containers, overlay=worker.pod_template, **spec)
-    template["metadata"]["labels"][ROLE_LABEL] = role
+    containers = _engine(group), _sidecar(group)
+    template = pods.pod_template(
+        model, group.name, *containers, overlay=worker.pod_template, **spec
+    )
+    template["metadata"]["labels"][ROLE_LABEL] = group.role
     return template
 
 
-def _spec_hash(model: Model, role: Role) -> str:
-    """Covers all that the user chose for these pods, and nothing that the operator chose."""
-    given = msgspec.to_builtins(model.spec)
-    for elsewhere in ("replicas", "router", "prefill", "autoscaling", "rollout", "networkPolicy"):
-        given.pop(elsewhere, None)
-    return digest([given, role, model.nats_secret_uid])
-
-
-def _recorded_template(live: Object | None, spec_hash: str) -> Object | None:
+def _recorded_template(live: Object | None, hashed: str) -> Object | None:
     annotations = live["metadata"].get("annotations", {}) if live else {}
-    if annotations.get(SPEC_HASH_ANNOTATION) != spec_hash:
+    if annotations.get(SPEC_HASH_ANNOTATION) != hashed:
         return None
     try:
         return msgspec.json.decode(annotations.get(TEMPLATE_ANNOTATION, ""), type=Object)
@@ -154,16 +134,14 @@ def worker_deployment(model: Model, role: Role, replicas: int, live: Object | No
 
     So a new operator restarts no GPU pod, and drift is still repaired.
     """
-    part: Part = "prefill" if role == "prefill" else "worker"
-    if part == "prefill":
-        model = with_fields(model, spec=_prefill_spec(model.spec))
+    group = WorkerGroup.of(model, role)
     worker, rollout = model.spec.worker, model.spec.rollout
-    spec_hash = _spec_hash(model, role)
-    template = _recorded_template(live, spec_hash) or _template(model, part, role)
+    hashed = spec_hash(group.model, role)
+    template = _recorded_template(live, hashed) or _template(group)
     deadline = rollout.deadline_seconds or worker.startup_seconds + worker.drain_seconds + 60
     manifest = pods.deployment(
         model,
-        part,
+        group.name,
         replicas,
         template,
         rollout.max_surge,
@@ -171,7 +149,7 @@ def worker_deployment(model: Model, role: Role, replicas: int, live: Object | No
         progressDeadlineSeconds=deadline,
     )
     manifest["metadata"]["annotations"] = {
-        SPEC_HASH_ANNOTATION: spec_hash,
+        SPEC_HASH_ANNOTATION: hashed,
         TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),
     }
     return manifest

@@ -8,16 +8,17 @@ from msgspec.structs import replace
 
 from kvroute_common.wire import Role
 from kvroute_operator.manifests import network
-from kvroute_operator.manifests.model import POOL_LABEL, Model, Part
+from kvroute_operator.manifests.group import GroupName, WorkerGroup
+from kvroute_operator.manifests.model import POOL_LABEL, Part
 from kvroute_operator.manifests.nats import nats_deployment
 from kvroute_operator.manifests.router import router_deployment
-from kvroute_operator.manifests.worker import worker_deployment
 from kvroute_operator.planning.drift import stamped
 from kvroute_operator.planning.observed import Observed, Ref, is_ending, role_of
 from kvroute_operator.scaling.autoscaler import History, Observation, decide
 from kvroute_operator.scaling.coldest import coldest_first
 from kvroute_operator.spec import Autoscaling, Object
 from kvroute_operator.status import Scaled
+from kvroute_operator.workloads import workload_for
 
 
 class Scaler(NamedTuple):
@@ -42,18 +43,16 @@ def _main_role(seen: Observed) -> Role:
     """Decode workers may be unable to serve alone, so they come only after a prefill worker."""
     if seen.model.spec.prefill is None:
         return "both"
-    live = seen.deployment("worker")
-    if live is None or role_of(live["spec"]["template"]) == "decode":
+    if seen.workload("worker").role in (None, "decode"):
         return "decode"
     return "decode" if seen.progress("prefill").ready or not seen.pods("worker") else "both"
 
 
 def _still_decoding(seen: Observed) -> bool:
     """Whether any worker, draining ones included, may still depend on the prefill pool."""
-    live, progress = seen.deployment("worker"), seen.progress("worker")
-    templates = [live["spec"]["template"]] if live else []
-    unsettled = live is not None and (progress.has_old_pods or not progress.current)
-    return unsettled or any(role_of(each) == "decode" for each in templates + seen.pods("worker"))
+    role, progress = seen.workload("worker").role, seen.progress("worker")
+    unsettled = role is not None and (progress.has_old_pods or not progress.current)
+    return unsettled or "decode" in (role, *map(role_of, seen.pods("worker")))
 
 
 def _held_by_rollout(seen: Observed, part: Part, replicas: int) -> bool:
@@ -66,10 +65,10 @@ def _held_by_rollout(seen: Observed, part: Part, replicas: int) -> bool:
 def _autoscale(
     seen: Observed, role: Role, policy: Autoscaling, start: int, scaler: Scaler, now: float
 ) -> tuple[Scaled, History]:
-    part: Part = "prefill" if role == "prefill" else "worker"
+    part: GroupName = "prefill" if role == "prefill" else "worker"
     scaled = scaler.scaled
     if scaled is None:
-        current = seen.progress(part).desired if seen.deployment(part) else start
+        current = seen.progress(part).desired if seen.workload(part).role else start
         scaled = Scaled(current, "the starting size")
     observation = Observation(
         now, scaled.desired_replicas, seen.routers, seen.all_routers_answered, role
@@ -82,26 +81,15 @@ def _autoscale(
 
 def _add_pool(plan: Plan, seen: Observed, role: Role, replicas: int) -> int:
     """Returns the size that the pool is given for now."""
-    part: Part = "prefill" if role == "prefill" else "worker"
-    current = seen.progress(part).desired
-    if _held_by_rollout(seen, part, replicas):
-        plan.waiting_to_shrink.append(part)
-        replicas = current
-    if 0 < replicas < current and seen.routers:
-        ranks = {worker: rank for rank, worker in enumerate(coldest_first(seen.routers), 1)}
-        names = [pod["metadata"]["name"] for pod in seen.pods(part) if not is_ending(pod)]
-        plan.deletion_costs |= {name: ranks.get(name, 0) for name in names}
-    plan.manifests += [
-        *_guards(seen.model, part),
-        network.pool_service(seen.model, part),
-        worker_deployment(seen.model, role, replicas, seen.deployment(part)),
-    ]
+    group = WorkerGroup.of(seen.model, role)
+    if _held_by_rollout(seen, group.name, replicas):
+        plan.waiting_to_shrink.append(group.name)
+        replicas = seen.progress(group.name).desired
+    coldest = coldest_first(seen.routers) if seen.routers else None
+    changes = workload_for(group, seen).changes(replicas, coldest)
+    plan.manifests += changes.manifests
+    plan.deletion_costs |= changes.deletion_costs
     return replicas
-
-
-def _guards(model: Model, part: Part) -> list[Object]:
-    policies = [network.network_policy(model, part)] if model.spec.network_policy else []
-    return policies if part == "nats" else [*policies, network.disruption_budget(model, part)]
 
 
 def _add_pools(plan: Plan, seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> None:
@@ -128,13 +116,13 @@ def make_plan(seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> Pla
     model, plan = seen.model, Plan()
     if model.spec.nats is None:
         plan.manifests += [
-            *_guards(model, "nats"),
+            *network.guards(model, "nats"),
             network.nats_service(model),
             nats_deployment(model),
         ]
     _add_pools(plan, seen, scalers, now)
     plan.manifests += [
-        *_guards(model, "router"),
+        *network.guards(model, "router"),
         network.public_service(model),
         router_deployment(model),
     ]

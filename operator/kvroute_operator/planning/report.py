@@ -146,7 +146,7 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         url=public_url(model),
         hit_rate=hit_rate(seen.routers) if seen.all_routers_asked else old.hit_rate,
         autoscaling=_scaled(plan, "worker"),
-        prefill=prefill_pods if seen.deployment("prefill") else None,
+        prefill=prefill_pods if seen.workload("prefill").role else None,
         router=Pods(routers.replicas, routers.ready),
         nats_secret_uid=model.nats_secret_uid or None,
     )

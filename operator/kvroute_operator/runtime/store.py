@@ -61,6 +61,8 @@ class Store:
 
     def __init__(self) -> None:
         self._entries: defaultdict[Kind, dict[Key, dict[str, Entry]]] = defaultdict(dict)
+        # The version at which each object went, kept until a listing from after that has come.
+        self._removed: defaultdict[Kind, dict[tuple[Key, str], int]] = defaultdict(dict)
 
     def models(self) -> list[Key]:
         return list(self._entries[MODEL])
@@ -71,8 +73,10 @@ class Store:
 
     def put(self, kind: Kind, live: Object) -> bool:
         """Whether it was news."""
-        entries = self._entries[kind].setdefault(key_of(kind, live), {})
-        name, version = live["metadata"]["name"], version_of(live)
+        key, name, version = key_of(kind, live), live["metadata"]["name"], version_of(live)
+        if self._removed[kind].get((key, name), -1) >= version:
+            return False
+        entries = self._entries[kind].setdefault(key, {})
         if name in entries and entries[name].version >= version:
             return False
         entries[name] = Entry(version, msgspec.json.encode(trimmed(kind, live)))
@@ -80,7 +84,8 @@ class Store:
 
     def remove(self, kind: Kind, key: Key, name: str, version: int) -> bool:
         """Removes the object unless it is newer than `version`, and says whether it did."""
-        entries = self._entries[kind].get(key, {})
+        removed, entries = self._removed[kind], self._entries[kind].get(key, {})
+        removed[key, name] = max(version, removed.get((key, name), 0))
         if name not in entries or entries[name].version > version:
             return False
         del entries[name]
@@ -97,4 +102,5 @@ class Store:
             gone.discard((key, live["metadata"]["name"]))
             if self.put(kind, live):
                 changed.add(key)
+        self._removed[kind] = {each: at for each, at in self._removed[kind].items() if at > version}
         return changed | {key for key, name in gone if self.remove(kind, key, name, version)}

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from kvroute_operator.engines import LAUNCHERS
 from kvroute_operator.kinds import MODEL
-from kvroute_operator.schema.fields import Fields, about
+from kvroute_operator.schema.fields import Fields, about, validations
 from kvroute_operator.spec import SPEC_RULES, Object, Spec
 from kvroute_operator.status import Status
 
@@ -64,6 +65,9 @@ def _structural(node: Object, definitions: Object, with_defaults: bool) -> Objec
 def schema() -> Object:
     (root,), definitions = msgspec.json.schema_components([RoutedModel])
     result = _structural(root, definitions, with_defaults=True)
+    engine_rules = (rule for engine in LAUNCHERS.values() for rule in engine.rules)
+    checks = result["properties"]["spec"]["x-kubernetes-validations"] + validations(*engine_rules)
+    result["properties"]["spec"]["x-kubernetes-validations"] = checks
     spec, status = (result["properties"][part]["properties"] for part in ("spec", "status"))
     for items, key in ((spec["adapters"], "name"), (status["conditions"], "type")):
         items |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}

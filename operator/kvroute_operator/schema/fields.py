@@ -21,9 +21,12 @@ def about(description: str) -> msgspec.Meta:
     return msgspec.Meta(description=description)
 
 
-def rules(*checks: Rule) -> msgspec.Meta:
-    validations = [
+def validations(*checks: Rule) -> list[dict[str, str]]:
+    return [
         {"rule": rule, "message": message, **({"fieldPath": path} if path else {})}
         for rule, message, path in checks
     ]
-    return msgspec.Meta(extra_json_schema={"x-kubernetes-validations": validations})
+
+
+def rules(*checks: Rule) -> msgspec.Meta:
+    return msgspec.Meta(extra_json_schema={"x-kubernetes-validations": validations(*checks)})

@@ -1,0 +1,37 @@
+"""A pool's workers, as the spec describes them."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from msgspec.structs import replace as with_fields
+
+from kvroute_common.wire import Role
+from kvroute_operator import engines
+from kvroute_operator.manifests.model import Model
+from kvroute_operator.spec import EnginePod
+
+# `worker` is the main pool.
+GroupName = Literal["worker", "prefill"]
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """Workers that are alike. `model.spec.worker` holds this group's own pod fields."""
+
+    model: Model
+    name: GroupName
+    role: Role
+
+    @classmethod
+    def of(cls, model: Model, role: Role) -> "WorkerGroup":
+        if role != "prefill":
+            return cls(model, "worker", role)
+        spec = model.spec
+        own = {name: getattr(spec.prefill, name, None) for name in EnginePod.__struct_fields__}
+        given = {name: value for name, value in own.items() if value is not None}
+        spec = with_fields(spec, worker=with_fields(spec.worker, **given))
+        return cls(replace(model, spec=spec), "prefill", role)
+
+    @property
+    def engine(self) -> engines.Launcher:
+        return engines.launcher(self.model.spec, self.role)
