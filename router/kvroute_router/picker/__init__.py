@@ -1,0 +1,1 @@
+"""A front end for gateways: Envoy asks over ext_proc which worker gets each request."""
