@@ -113,6 +113,8 @@ class Heartbeat(msgspec.Struct, frozen=True, omit_defaults=True, tag="heartbeat"
     # Served names of the base model, then those of its LoRA adapters.
     models: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
+    # Adapters that the sidecar has yet to load.
+    pending_adapters: tuple[str, ...] = ()
     # The engine's model id or folder, from which a router can load the tokenizer.
     model_source: str = ""
     max_model_len: Count = 0

@@ -7,6 +7,7 @@ from operator import itemgetter
 from zlib import crc32
 
 from kvroute_common.hashing import TOKEN_BYTES, chain, pack_tokens, root_seed, unpack_hashes
+from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.core import Request
 from kvroute_mocker.errors import ApiError
 from kvroute_mocker.text import Answer
@@ -23,7 +24,8 @@ class Choice:
         self.index = len(generation.choices)
         self.answer = answer
         self.tokens = prompt + pack_tokens(answer.token_ids)
-        seed = root_seed(generation.adapter, generation.salt) ^ _ENGINE_SEED
+        adapter = generation.adapter
+        seed = root_seed(adapter.cache_key if adapter else None, generation.salt) ^ _ENGINE_SEED
         hashes = unpack_hashes(chain(self.tokens, generation.block_size, seed))
         self.request = Request(len(prompt) // TOKEN_BYTES, len(answer.pieces), hashes, context=self)
         self.received = False
@@ -43,7 +45,7 @@ class Choice:
 @dataclass(eq=False)
 class Generation:
     block_size: int
-    adapter: str | None = None
+    adapter: Adapter | None = None
     salt: str | None = None
     choices_per_prompt: int = 1
     choices: list[Choice] = field(default_factory=list)
@@ -56,6 +58,10 @@ class Generation:
 
     def add(self, prompt: bytes, answer: Answer) -> None:
         self.choices.append(Choice(self, prompt, answer))
+
+    @property
+    def adapter_name(self) -> str | None:
+        return self.adapter.name if self.adapter else None
 
     @property
     def prompts(self) -> list[Request]:
@@ -86,7 +92,7 @@ class Generation:
 
     @property
     def prompt_checksum(self) -> int:
-        checksum = root_seed(self.adapter, self.salt) & 0xFFFFFFFF
+        checksum = root_seed(self.adapter_name, self.salt) & 0xFFFFFFFF
         for choice in self.choices[:: self.choices_per_prompt]:
             checksum = crc32(choice.tokens[: choice.request.prompt_tokens * TOKEN_BYTES], checksum)
         return checksum

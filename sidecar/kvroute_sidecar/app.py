@@ -69,6 +69,8 @@ class Sidecar:
                 jobs.insert(0, watch_drain_files(core, config.drain_dir, self._woken.set))
             if config.polls_events:
                 jobs.append(poller.watch_events())
+            if config.adapters_file:
+                jobs.append(poller.watch_adapters(config.adapters_file))
             if checkpointer:
                 jobs.append(checkpointer.keep_saving())
             await _until_one_ends(*jobs, stop.wait())

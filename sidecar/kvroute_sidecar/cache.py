@@ -1,6 +1,7 @@
 """Applies one rank's batches, in order, to its mirror and its batcher."""
 
 import logging
+import sys
 from collections.abc import Callable
 
 import msgspec
@@ -10,7 +11,7 @@ from kvroute_common.wire import Tier
 from kvroute_sidecar import regroup
 from kvroute_sidecar.batcher import Batcher
 from kvroute_sidecar.events import Batch, Counts, EngineHash, MalformedError, Removed, Stored
-from kvroute_sidecar.mirror import MAX_BLOCKS, Mirror, Nodes
+from kvroute_sidecar.mirror import MAX_BLOCKS, UNLOADED, Mirror, Nodes
 from kvroute_sidecar.regroup import Regrouper, Run
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,9 @@ class RankCache:
         self.undecodable = False
         self.saw_other_groups = False
         self._regrouper = Regrouper()
+        # The engine's latest number for each adapter, and the last one that it has unloaded.
+        self._adapter_loads: dict[str, int] = {}
+        self._unloaded: dict[str, int] = {}
         self._decode = decode
         self._counts = counts
 
@@ -90,12 +94,23 @@ class RankCache:
         self.mirror.doubt()
         self.batcher.clear()
 
+    def on_adapter_changed(self, adapter: str, is_unloaded: bool) -> None:
+        """The engine keeps its blocks, and its events would not tell them from a later load's.
+
+        vLLM uses them again if the same path is loaded. Their first new child then revives them.
+        """
+        if is_unloaded and (load := self._adapter_loads.pop(adapter, None)):
+            self._unloaded[adapter] = load
+        for tier, lost in self.mirror.doubt_adapter(adapter).items():
+            self.batcher.remove(tier, lost)
+
     def restart(self) -> None:
         """The engine is a new process. The old one's hashes stay known until `begin`."""
         self.mirror.doubt()
         self.batcher.clear()
         self.complete = True
         self.layout = Layout()
+        self._adapter_loads, self._unloaded = {}, {}
 
     def begin(self) -> None:
         """The engine's first batch comes next, so nothing from before is of use."""
@@ -125,6 +140,10 @@ class RankCache:
         return group is None or self.layout.group in (None, group)
 
     def _on_stored(self, event: Stored) -> None:
+        if event.adapter and event.adapter_load:
+            if event.adapter_load <= self._unloaded.get(event.adapter, 0):
+                return  # A request that has outlived its adapter.
+            self._adapter_loads[event.adapter] = event.adapter_load
         whole = len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES
         if whole and event.tokens and event.tier is Tier.DEVICE:
             self._learn_layout(event)
@@ -145,7 +164,7 @@ class RankCache:
             if blocks is None:
                 self._counts["orphan_blocks"] += len(event.hashes)
             else:
-                self._store(blocks)
+                self._store(blocks, event.adapter and sys.intern(event.adapter))
 
     def _learn_layout(self, event: Stored) -> None:
         """Follows the group that reaches furthest, at the largest page size that it has sent."""
@@ -156,23 +175,25 @@ class RankCache:
                 self._empty()
             self.layout = Layout(event.group, event.reach, event.block_size)
 
-    def _store(self, event: Stored) -> None:
+    def _store(self, event: Stored, adapter: str | None) -> None:
         mirror, tier = self.mirror, event.tier
         parent = None if event.parent is None else mirror.find(event.parent)
         if not event.tokens or (parent is None and event.parent is not None):
             self._store_known(tier, event.hashes)
             return
-        if not self.complete and tier is Tier.DEVICE:
-            self.batcher.store(tier, mirror.revive(event.parent))
+        if (adapter or not self.complete) and tier is Tier.DEVICE:
+            self.batcher.store(tier, mirror.revive(event.parent, adapter))
         ours = chain(event.tokens, event.block_size, parent.ours if parent else event.seed)
         blocks = zip(event.hashes, unpack_hashes(ours), strict=True)
-        self.batcher.store(tier, mirror.store(tier, event.parent, blocks))
+        self.batcher.store(tier, mirror.store(tier, event.parent, blocks, adapter))
 
     def _store_known(self, tier: Tier, hashes: list[EngineHash]) -> None:
         """A block with no known place is left out: at the root, it would match falsely."""
         for engine_hash in hashes:
-            if node := self.mirror.find(engine_hash):
-                gained = self.mirror.store(tier, node.parent, [(engine_hash, node.ours)])
+            if (node := self.mirror.find(engine_hash)) and node.adapter != UNLOADED:
+                gained = self.mirror.store(
+                    tier, node.parent, [(engine_hash, node.ours)], node.adapter
+                )
                 self.batcher.store(tier, gained)
             else:
                 self._counts["orphan_blocks"] += 1

@@ -62,6 +62,11 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     default=round(SidecarConfig.batch_window_seconds * 1000),
     help="Send a rank's cache changes at most this often. Raise it in a very large pool.",
 )
+@click.option(
+    "--adapters-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Keep these LoRA adapters loaded: a YAML list of {name, path}, read again as it changes.",
+)
 @click.option("--state-dir", type=_FOLDER, help="Keep a checkpoint here, to outlive a restart.")
 @click.option(
     "--drain-dir",

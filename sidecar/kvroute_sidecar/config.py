@@ -30,6 +30,7 @@ class SidecarConfig:
     role: Role = "both"
     bootstrap_port: int = 8998
     batch_window_seconds: float = 0.02
+    adapters_file: Path | None = None
     state_dir: Path | None = None
     drain_dir: Path | None = None
     drain_seconds: float = 300.0

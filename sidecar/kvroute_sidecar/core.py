@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import inf
 from typing import NamedTuple
 
 from kvroute_common import wire
 from kvroute_common.wire import Goodbye, Heartbeat, Load, LoadReport, WorkerMessage, WorkerState
 from kvroute_sidecar import checkpoint
+from kvroute_sidecar.adapters import Adapters
 from kvroute_sidecar.batcher import Batcher
 from kvroute_sidecar.checkpoint import Checkpoint, RankCheckpoint
 from kvroute_sidecar.config import SidecarConfig
@@ -46,6 +48,7 @@ class SidecarCore:
         self.counts = Counts()
         self.ranks: list[Rank] = []
         self.description = Description()
+        self.adapters = Adapters()
         self.drain: Drain | None = None
         self.problem = ""
         # The shell sets these.
@@ -121,6 +124,10 @@ class SidecarCore:
 
     def on_description(self, description: Description) -> None:
         self.description = description
+        paths = dict(zip_longest(description.adapters, description.adapter_paths, fillvalue=""))
+        for adapter in self.adapters.on_loaded(paths):
+            for rank in self.ranks:
+                rank.cache.on_adapter_changed(adapter, adapter not in paths)
         if size := self.config.dp_size or description.dp_size:
             self._resize(size)
 
@@ -179,7 +186,7 @@ class SidecarCore:
                 output.replays[number] = request
             rank.batcher.limit_bytes(self.max_payload)
         quiet = self._is_starting(now)
-        news = (self.state, self.page_size, self.description, self.has_left)
+        news = (self.state, self.page_size, self.description, self.has_left, self.adapters.changes)
         if (announced := (*news, [r.cache.complete for r in self.ranks])) != self._announced:
             self._announced = announced
             self.on_roll_call(now)
@@ -270,7 +277,8 @@ class SidecarCore:
             engine=config.engine,
             ranks=tuple(rank.state(now) for rank in self.ranks),
             models=description.models,
-            adapters=description.adapters,
+            adapters=self.adapters.served,
+            pending_adapters=self.adapters.pending,
             model_source=description.model_source,
             max_model_len=description.max_model_len,
             role=config.role,
@@ -304,7 +312,7 @@ class SidecarCore:
         has_run = any(rank.sequencer.next_seq > 1 for rank in self.ranks)
         if has_run and now - max(self._no_load_since, self._healthy_since) > NO_LOAD_SECONDS:
             return f"the engine reports no load: {adapter.load_hint}"
-        return ""
+        return self.adapters.problem
 
     def _report(self, problem: str) -> None:
         if problem != self.problem:

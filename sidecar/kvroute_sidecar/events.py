@@ -30,6 +30,9 @@ class Stored(NamedTuple):
     # attends, or 0 if it keeps too few blocks to follow.
     group: int | None = None
     reach: int = WHOLE_PROMPT
+    # The LoRA adapter, and the engine's number for this load of it, if it gives one.
+    adapter: str | None = None
+    adapter_load: int | None = None
 
 
 class Removed(NamedTuple):

@@ -18,16 +18,20 @@ MAX_DOUBTED = 2**17
 # Offload events, and children, can name a block shortly after its last copy has gone.
 RETIRED_PER_GENERATION = 4096
 
+# In place of an adapter's name, on the blocks that it left behind.
+UNLOADED = ""
+
 _COPY_BITS = 20
 _COPY_MASK = 2**_COPY_BITS - 1
 
 
-class Node(msgspec.Struct, array_like=True, gc=False):
+class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """`copies` has a bit field for each tier, which keeps a block to one small object."""
 
     ours: int
     parent: EngineHash | None
     copies: int = 0
+    adapter: str | None = None
 
 
 Nodes = dict[EngineHash, Node]
@@ -58,7 +62,11 @@ class Mirror:
         )
 
     def store(
-        self, tier: Tier, parent: EngineHash | None, chain: Iterable[tuple[EngineHash, int]]
+        self,
+        tier: Tier,
+        parent: EngineHash | None,
+        chain: Iterable[tuple[EngineHash, int]],
+        adapter: str | None = None,
     ) -> list[int]:
         """Adds a copy of each block in a chain of (engine hash, our hash) below `parent`."""
         nodes, doubted, held, gained = self.nodes, self.doubted, self.held[tier], []
@@ -67,7 +75,7 @@ class Mirror:
         for engine_hash, ours in chain:
             node = nodes.get(engine_hash)
             if node is None:
-                node = nodes[engine_hash] = Node(ours, parent)
+                node = nodes[engine_hash] = Node(ours, parent, 0, adapter)
                 if doubted:
                     doubted.pop(engine_hash, None)
             copies = node.copies & mask
@@ -106,23 +114,35 @@ class Mirror:
             self._retired, self._retired_earlier = {}, retired
         return lost
 
-    def revive(self, engine_hash: EngineHash | None) -> list[int]:
+    def revive(self, engine_hash: EngineHash | None, adapter: str | None = None) -> list[int]:
         """Holds a block and its ancestors on the device, where a new child proves they are."""
         gained = []
         while engine_hash is not None and (node := self.find(engine_hash)):
             if node.copies & _COPY_MASK:
                 break
-            gained += self.store(Tier.DEVICE, node.parent, [(engine_hash, node.ours)])
+            gained += self.store(Tier.DEVICE, node.parent, [(engine_hash, node.ours)], adapter)
             engine_hash = node.parent
         return gained
+
+    def doubt_adapter(self, adapter: str) -> dict[Tier, list[int]]:
+        """Holds none of its blocks from now on, but remembers where each belongs."""
+        its = {key: node for key, node in self.nodes.items() if node.adapter == adapter}
+        lost = {tier: self.remove(tier, its, every_copy=True) for tier in Tier}
+        for node in its.values():
+            node.adapter = UNLOADED
+        self._remember(its)
+        return lost
 
     def doubt(self) -> None:
         """Holds nothing from now on, but remembers where each block belongs."""
         for node in self.nodes.values():
             node.copies = 0
+        self._remember(self.nodes)
+        self.nodes = {}
+        self.held = tuple({} for _ in Tier)
+
+    def _remember(self, nodes: Nodes) -> None:
         excess = max(0, len(self.doubted) - MAX_DOUBTED)
         for engine_hash in list(islice(self.doubted, excess)):
             del self.doubted[engine_hash]
-        self.doubted |= self.nodes
-        self.nodes = {}
-        self.held = tuple({} for _ in Tier)
+        self.doubted |= nodes

@@ -1,18 +1,25 @@
 """Asks the engine over HTTP for its health, its models, its load and TensorRT-LLM's events."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable
 from math import inf
+from pathlib import Path
 
 import aiohttp
 
+from kvroute_common.errors import UserError
 from kvroute_common.wire import Load
+from kvroute_sidecar.adapter_file import read_adapters
+from kvroute_sidecar.adapters import Change
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.engines import ADAPTERS, trtllm
 from kvroute_sidecar.engines.base import MODELS_PATH, Reading
 from kvroute_sidecar.events import MalformedError
+
+log = logging.getLogger(__name__)
 
 # Rendering /metrics costs a real engine some milliseconds, and routers count their own requests.
 BUSY_SECONDS = 0.25
@@ -21,6 +28,8 @@ DESCRIBE_SECONDS = 3.0
 # TensorRT-LLM holds a request for up to two seconds, and SGLang's /health for one.
 TIMEOUT_SECONDS = 4.0
 EVENTS_TIMEOUT_SECONDS = 30.0
+# Loading may download an adapter, and SGLang unloads one only once its requests have ended.
+ADAPTER_TIMEOUT_SECONDS = 600.0
 EVENTS_PAUSE_SECONDS = 0.02
 # A busy engine can be slow to answer once. One that refuses, or says it is ill, is believed.
 MAX_HEALTH_TIMEOUTS = 2
@@ -45,11 +54,13 @@ class EngineClient:
         )
 
     async def request(
-        self, method: str, path: str, timeout_seconds: float = TIMEOUT_SECONDS
+        self, method: str, path: str, timeout_seconds: float = TIMEOUT_SECONDS, json: object = None
     ) -> tuple[int, bytes]:
         timeout = aiohttp.ClientTimeout(total=timeout_seconds)
         # Redirects stay on: SGLang and older vLLM send /metrics to /metrics/.
-        async with self._session.request(method, self._url + path, timeout=timeout) as response:
+        async with self._session.request(
+            method, self._url + path, json=json, timeout=timeout
+        ) as response:
             self.refused_key |= response.status in (401, 403)
             body = bytearray()
             async for chunk in response.content.iter_any():
@@ -95,6 +106,7 @@ class Poller:
         self._adapter = ADAPTERS[config.engine]()
         self._core, self._wake = core, wake
         self._described_at = -inf
+        self._describing = asyncio.Lock()
         self._activity = asyncio.Event()
 
     def on_activity(self) -> None:
@@ -151,9 +163,46 @@ class Poller:
             self._wake()
             await asyncio.sleep(EVENTS_PAUSE_SECONDS if status == 200 else BUSY_SECONDS)
 
+    async def watch_adapters(self, file: Path) -> None:
+        adapters, routes = self._core.adapters, self._adapter.adapter_routes
+        if routes is None:
+            raise UserError("--adapters-file: this engine cannot load adapters while it runs")
+        try:
+            adapters.on_wanted(read_adapters(file))
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        while True:
+            change = adapters.next_change(time.monotonic()) if self._core.state == "ready" else None
+            self._wake()
+            if change:
+                failure = await self._change_adapter(change, *routes)
+                adapters.on_done(change, failure, time.monotonic())
+                await self._describe()
+            await asyncio.sleep(EVENTS_PAUSE_SECONDS if change else IDLE_SECONDS)
+            try:
+                adapters.on_wanted(read_adapters(file))
+                adapters.list_problem = ""
+            except ValueError as error:
+                adapters.list_problem = str(error)
+
+    async def _change_adapter(self, change: Change, load: str, unload: str) -> str:
+        """Returns why it failed, or nothing."""
+        route = load if change.path else unload
+        body = {"lora_name": change.name} | ({"lora_path": change.path} if change.path else {})
+        try:
+            status, reply = await self.client.request("POST", route, ADAPTER_TIMEOUT_SECONDS, body)
+        except UNREACHABLE as error:
+            return f"{route} did not answer ({type(error).__name__})"
+        if status != 200:
+            return f"{route} answered {status}: {reply[:400].decode(errors='replace')!r}"
+        log.info("%s the adapter %s", "loaded" if change.path else "unloaded", change.name)
+        return ""
+
     async def _describe(self) -> None:
         try:
-            pages = await self.client.pages(self._adapter.description_paths)
+            # In turn, or a list of adapters from before a change could come after it.
+            async with self._describing:
+                pages = await self.client.pages(self._adapter.description_paths)
             self._core.on_description(self._adapter.describe(pages))
         except MalformedError as error:
             self._start_over(f"the engine's {MODELS_PATH} or server info cannot be read: {error}")

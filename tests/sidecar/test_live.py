@@ -190,6 +190,32 @@ async def test_ranks_adapters_and_the_key_are_learned_and_used(rig):
     assert rig.cached(prompt(0), rank=1) == rig.cached(prompt(0), 0, root_seed("sql", "a")) == 0
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_replaced_adapter_is_believed_cached_only_where_it_is(rig, tmp_path, engine):
+    async def load(path):
+        file.write_text(f"- {{name: sql, path: {path}}}")
+        await rig.heartbeat(lambda beat: rig.sidecar.core.description.adapter_paths == (path,))
+        await rig.heartbeat(lambda beat: beat.adapters == ("sql",))
+
+    file, sql = tmp_path / "adapters.yaml", {"seed": root_seed("sql")}
+    naming = {"model": "sql", "lora_path": "sql"}
+    await rig.start_mocker(engine=engine)
+    rig.start_sidecar(engine=engine, adapters_file=file)
+    await load("v1")
+    await rig.complete(prompt(0))
+    await rig.complete(prompt(0), **naming)
+    await rig.sees(prompt(0), **sql)
+    await load("v2")
+    await rig.sees(prompt(0), cached=0, **sql)
+    assert rig.cached(prompt(0)) == 64
+    await rig.complete(prompt(0), **naming)
+    assert rig.mocker.stats().cached_tokens == 0
+    await rig.sees(prompt(0), **sql)
+    file.write_text("- {name: m, path: v3}")
+    beat = await rig.heartbeat(lambda beat: "the adapter m cannot be loaded" in beat.problem)
+    assert (beat.adapters, beat.pending_adapters) == ((), ("m",))
+
+
 async def test_an_engine_that_connects_is_listened_for(rig):
     rig.start_sidecar(events=None, events_bind=rig.events)
     await rig.start_mocker(events_connect=True)

@@ -8,6 +8,7 @@ from zlib import crc32
 import msgspec
 
 from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
+from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import COMPLETIONS, EMBEDDINGS, Call
 from kvroute_mocker.core import Handoff
 from kvroute_mocker.dialects.base import Dialect, Export
@@ -119,7 +120,11 @@ class Runner:
         return tokens + pack_tokens([crc32(content) % self._encoder.vocab_size]) * missing
 
     def _write(
-        self, call: Call, prompts: list[bytes], adapter: str | None, handoff: Export | Source | None
+        self,
+        call: Call,
+        prompts: list[bytes],
+        adapter: Adapter | None,
+        handoff: Export | Source | None,
     ) -> Generation:
         n = call.options.n or 1
         if len(prompts) * n > MAX_CALL_SEQUENCES:

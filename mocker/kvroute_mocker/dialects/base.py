@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
+from kvroute_mocker.adapters import Adapter, Adapters
 from kvroute_mocker.api.call import Call, parse_call, read_body
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.core import KvEvent, Removed, Stored
@@ -74,6 +75,7 @@ class Dialect(Observer, ABC):
         self.channel = SideChannel(
             driver, config.handoff_timeout_seconds, rendezvous=bool(config.habits.rendezvous_port)
         )
+        self.adapters = Adapters(config.model, config.adapters, self.adapter_cache_key)
         self.exporter = Exporter(driver, self.series)
 
     def on_events(self, rank: int, events: Sequence[KvEvent]) -> None:
@@ -88,7 +90,7 @@ class Dialect(Observer, ABC):
     def series(self) -> Iterable[Metric]: ...
 
     @abstractmethod
-    def adapter(self, call: Call) -> str | None:
+    def adapter(self, call: Call) -> Adapter | None:
         """Raises for a model or adapter that the engine refuses."""
 
     @abstractmethod
@@ -133,10 +135,14 @@ class Dialect(Observer, ABC):
         self.check(call)
         return call
 
-    def known_adapter(self, name: str | None) -> str | None:
-        if name is not None and name not in self.config.adapters:
+    def adapter_cache_key(self, name: str, path: str, number: int) -> str:
+        """What tells one adapter's blocks from another's. By default no two loads share any."""
+        return str(number)
+
+    def known_adapter(self, name: str | None) -> Adapter | None:
+        if name is not None and name not in self.adapters.loaded:
             raise ApiError(400, f"Got LoRA adapter that has never been loaded: {name}")
-        return name
+        return self.adapters.loaded.get(name or "")
 
     def model_cards(self, owner: str) -> list[Json]:
         config = self.config
@@ -151,7 +157,8 @@ class Dialect(Observer, ABC):
             "max_model_len": config.context_tokens,
         }
         adapter = {"parent": config.model, "max_model_len": None}
-        return [base, *(base | adapter | {"id": name, "root": name} for name in config.adapters)]
+        loaded = self.adapters.loaded.values()
+        return [base, *(base | adapter | {"id": each.name, "root": each.path} for each in loaded)]
 
     def zmq_events(self, events: Sequence[KvEvent]) -> list[Json]:
         encoded: list[Json] = []

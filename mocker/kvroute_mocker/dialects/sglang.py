@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
+from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import SGLANG_BOOTSTRAP_PORT, MockerConfig
@@ -72,9 +73,13 @@ class Sglang(Dialect):
                 return web.Response(text="Cache flushed.\n")
             return web.Response(text="Flush cache failed.\n", status=400)
 
+        async def models(http: web.Request) -> web.Response:
+            return json_response({"object": "list", "data": self.model_cards("sglang")})
+
         info = self._server_info()
         return [
-            constant("/v1/models", {"object": "list", "data": self.model_cards("sglang")}),
+            web.get("/v1/models", models),
+            *(self.adapters.routes("") if self.config.dp_size == 1 else ()),
             constant("/server_info", info),
             constant("/get_server_info", info),
             constant("/model_info", self._model_info()),
@@ -87,7 +92,7 @@ class Sglang(Dialect):
     def needs_key(self, path: str) -> bool:
         return not path.startswith(("/health", "/ready", "/metrics", "/mocker/"))
 
-    def adapter(self, call: Call) -> str | None:
+    def adapter(self, call: Call) -> Adapter | None:
         """Any model name is served. An adapter is named as `model:adapter`, or in `lora_path`."""
         _, _, name = (call.options.model or "").removeprefix(self.config.model).partition(":")
         return self.known_adapter(name or _fields(call).lora_path)
@@ -135,7 +140,7 @@ class Sglang(Dialect):
 
     def stored_event(self, event: Stored) -> Json:
         generation: Generation = event.request.context.generation
-        optional = {"cache_salt": generation.salt, "lora_name": generation.adapter}
+        optional = {"cache_salt": generation.salt, "lora_name": generation.adapter_name}
         return super().stored_event(event) | {k: v for k, v in optional.items() if v}
 
     def series(self) -> Iterable[Metric]:

@@ -14,6 +14,7 @@ from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
 from kvroute_common.wire import Load
+from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import MockerConfig
@@ -121,7 +122,7 @@ class Trtllm(Dialect):
         if call.path in KNOWN_FIELDS and (unknown := call.body.keys() - KNOWN_FIELDS[call.path]):
             raise invalid(f"Extra inputs are not permitted: {min(unknown)}", f"body.{min(unknown)}")
 
-    def adapter(self, call: Call) -> str | None:
+    def adapter(self, call: Call) -> Adapter | None:
         lora = convert(call.body, _Fields).lora_request
         return self.known_adapter(lora.lora_name) if lora else None
 

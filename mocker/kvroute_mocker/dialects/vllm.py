@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import Histogram
 from prometheus_client.metrics_core import Metric
 
+from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import MockerConfig
@@ -93,9 +94,13 @@ class Vllm(Dialect):
         async def reset(http: web.Request) -> web.Response:
             return json_response({"success": self.driver.reset_cache()})
 
-        cards: list[Json] = [card | {"permission": []} for card in self.model_cards("vllm")]
+        async def models(http: web.Request) -> web.Response:
+            cards: list[Json] = [card | {"permission": []} for card in self.model_cards("vllm")]
+            return json_response({"object": "list", "data": cards})
+
         return [
-            constant("/v1/models", {"object": "list", "data": cards}),
+            web.get("/v1/models", models),
+            *self.adapters.routes("/v1"),
             constant("/version", {"version": VERSION}),
             constant("/load", {"server_load": 0}),
             constant("/kv_event_sources", self._event_sources()),
@@ -122,14 +127,17 @@ class Vllm(Dialect):
                 400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
             )
 
-    def adapter(self, call: Call) -> str | None:
+    def adapter(self, call: Call) -> Adapter | None:
         model = call.options.model
         if not model or model == self.config.model:
             return None
-        if model not in self.config.adapters:
+        if model not in self.adapters.loaded:
             message = f"The model `{model}` does not exist. Valid aliases: {self.config.model}."
             raise ApiError(404, message, "model")
-        return model
+        return self.adapters.loaded[model]
+
+    def adapter_cache_key(self, name: str, path: str, number: int) -> str:
+        return f"{name}\0{path}"
 
     def rank(self, call: Call) -> int | None:
         try:
@@ -191,13 +199,13 @@ class Vllm(Dialect):
     def stored_event(self, event: Stored) -> Json:
         generation: Generation = event.request.context.generation
         adapter = generation.adapter
-        keys = [adapter] if adapter else []
+        keys = [adapter.name] if adapter else []
         extra_keys = [keys or None] * len(event.hashes)
         if generation.salt and event.first == 0:
             extra_keys[0] = [*keys, generation.salt]
         return super().stored_event(event) | {
-            "lora_id": self.config.adapters.index(adapter) + 1 if adapter else None,
-            "lora_name": adapter,
+            "lora_id": adapter.number if adapter else None,
+            "lora_name": generation.adapter_name,
             "extra_keys": extra_keys,
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",

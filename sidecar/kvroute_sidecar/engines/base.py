@@ -28,6 +28,7 @@ class Description(msgspec.Struct, frozen=True):
 
     models: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
+    adapter_paths: tuple[str, ...] = ()
     model_source: str = ""
     max_model_len: int = 0
     block_size: int = 0
@@ -74,6 +75,8 @@ class Adapter(ABC):
     health_paths: tuple[str, ...] = ("/health",)
     description_paths: tuple[str, ...] = (MODELS_PATH,)
     reading_paths: tuple[str, ...] = ("/metrics",)
+    # Where adapters are loaded and unloaded while the engine runs.
+    adapter_routes: tuple[str, str] | None = None
     # What to tell a user whose engine sends no events, or no figures.
     events_hint: str
     load_hint: str
@@ -87,6 +90,7 @@ class Adapter(ABC):
         return Description(
             models=tuple(model.id for model in bases),
             adapters=tuple(model.id for model in listed if model.parent),
+            adapter_paths=tuple(model.root or "" for model in listed if model.parent),
             model_source=(bases[0].root or bases[0].id)[: 8 * MAX_NAME_LENGTH],
             max_model_len=count(bases[0].max_model_len) or 0,
         )

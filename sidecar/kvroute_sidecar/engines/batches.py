@@ -171,9 +171,8 @@ def _stored(fields: Fields, hashes: list[EngineHash], tier: Tier, group: int | N
         # The id means nothing outside the engine, so these blocks must match no request.
         adapter = f"\0{fields['lora_id']}"
     reach = WHOLE_PROMPT if fields.get("kv_cache_spec_kind") in _FULL_KINDS else 0
-    return Stored(
-        hashes, parent, tokens.tobytes(), size, root_seed(adapter, salt), tier, group, reach
-    )
+    seed, load = root_seed(adapter, salt), _optional(fields.get("lora_id"), int)
+    return Stored(hashes, parent, tokens.tobytes(), size, seed, tier, group, reach, adapter, load)
 
 
 def _read_extra_keys(

@@ -80,6 +80,7 @@ class Sglang(Adapter):
     health_paths = ("/ready", "/health")
     description_paths = (MODELS_PATH, "/server_info", "/get_server_info")
     reading_paths = ("/metrics", "/v1/loads")
+    adapter_routes = ("/load_lora_adapter", "/unload_lora_adapter")
     events_hint = """start SGLang with --kv-events-config '{"publisher":"zmq",...}'"""
     load_hint = "start SGLang with --enable-metrics"
 

@@ -41,6 +41,7 @@ _SERIES = SeriesPicker(
 
 
 class Vllm(Adapter):
+    adapter_routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
     events_hint = "start vLLM with --kv-events-config and prefix caching on"
     load_hint = "start vLLM without --disable-log-stats"
 
