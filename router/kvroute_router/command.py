@@ -8,6 +8,7 @@ import click
 
 from kvroute_common.bus import Bus
 from kvroute_common.bus.options import nats_options
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.serving import run_until_signalled
 from kvroute_common.wire import Engine
 from kvroute_router.app import Router
@@ -58,7 +59,7 @@ def _dns_name(context: click.Context, option: click.Parameter, value: str | None
 @click.option(
     "--engine",
     type=click.Choice(get_args(Engine)),
-    default="vllm",
+    default=DEFAULT_ENGINE,
     help="The kind of the engines that are known only from DNS.",
 )
 @click.option(

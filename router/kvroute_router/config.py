@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine
 from kvroute_router.models.discovery import DnsName
@@ -25,7 +26,7 @@ class RouterConfig:
     policy: str = "kv"
     min_workers: int = 1
     # The dialect of workers that are known only from DNS.
-    engine: Engine = "vllm"
+    engine: Engine = DEFAULT_ENGINE
     discover_dns: DnsName | None = None
     discover_prefill_dns: DnsName | None = None
     share_load: bool = True

@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from kvroute_common.errors import UserError
 from kvroute_router.base.prompt import PromptError
+from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder, load_encoder, service
 from kvroute_router.prompts.model_files import HubUnreachableError, read_model_files
 from kvroute_router.prompts.service import PromptService
@@ -29,6 +30,7 @@ from support.prompt_cases import (
 )
 from support.waiting import until
 
+VLLM = dialect_of("vllm")
 BODY = {"model": "m", "messages": [SYSTEM, ASK]}
 LONG = {"messages": [said("user", " word" * 128_000)]}
 
@@ -74,7 +76,7 @@ async def start():
 
 
 async def ask(prompts, body=BODY, path=CHAT, authorization=None):
-    return await prompts.prompts(path, body, json.dumps(body).encode(), "vllm", authorization)
+    return await prompts.prompts(path, body, json.dumps(body).encode(), VLLM, authorization)
 
 
 async def reason_of(*arguments, **options):
@@ -231,7 +233,7 @@ async def test_heavy_prompts_leave_the_loop_free_and_their_backlog_is_bounded(
 
 async def test_diagnosis_names_the_part_that_differs(start, encoder, smol):
     async def diagnose(*engines, **options):
-        return await (await start(*engines, tokenizer="builtin", **options)).diagnose("vllm")
+        return await (await start(*engines, tokenizer="builtin", **options)).diagnose(VLLM)
 
     assert await diagnose(Engine(encoder)) == "agree"
     assert await diagnose(Engine(smol)) == "tokenizer"
@@ -251,5 +253,5 @@ async def test_diagnosis_adopts_the_engines_reading_of_the_same_files(start, tmp
     prompts = await start(Engine(theirs), tokenizer=SMOL, template=template)
     assert await ask(prompts, body) == load_encoder(SMOL, TOOLS_TEMPLATE).encode(CHAT, body, "vllm")
     assert await ask(prompts, body) != theirs.encode(CHAT, body, "vllm")
-    assert await prompts.diagnose("vllm") == "agree"
+    assert await prompts.diagnose(VLLM) == "agree"
     assert await ask(prompts, body) == theirs.encode(CHAT, body, "vllm")

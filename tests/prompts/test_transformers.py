@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvroute_router.base.prompt import PromptError
+from kvroute_router.engines.trtllm import chat as trtllm
 from kvroute_router.prompts import load_encoder
-from kvroute_router.prompts.dialects import trtllm
 from kvroute_router.prompts.template import ChatTemplate
 from support import transformers_reference as reference
 from support.prompt_cases import ASK, CALL, COMPLETIONS, SMOL, SYSTEM, TOOL, said, unpack

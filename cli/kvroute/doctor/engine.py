@@ -15,6 +15,7 @@ from kvroute.doctor.findings import Finding
 from kvroute_common.errors import UserError
 from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import PromptError
+from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder, load_encoder
 from kvroute_router.prompts.comparison import SAMPLE_CHAT, compare
 from kvroute_router.prompts.remote import EngineTokenizer
@@ -159,7 +160,7 @@ async def _tokens(
         return Finding("problem", "tokens", f"Pass --tokenizer, here and to the router: {error}.")
     engines = EngineTokenizer(lambda: [client.url], options.api_key, options.timeout_seconds)
     try:
-        comparison = await compare(encoder, engines, engine)
+        comparison = await compare(encoder, engines, dialect_of(engine))
     finally:
         await engines.close()
     match comparison.diagnosis:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
+from kvroute_router.engines import dialect_of
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.routing.core import RoutingCore
@@ -70,7 +71,7 @@ class Monitor:
         is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
         if worker is not None and is_due and tokens_differ(self._core.ledger):
             self._compared_at = time.monotonic()
-            self._verdict = await self._prompts.diagnose(worker.engine)
+            self._verdict = await self._prompts.diagnose(dialect_of(worker.engine))
 
     def _update_health(self) -> None:
         ledger, before = self._core.ledger, self.health

@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts import request
-from kvroute_router.prompts.dialects.chat import Json
+from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.encoder import PromptEncoder, readings
 from kvroute_router.prompts.remote import EngineTokenizer
+from kvroute_router.prompts.renderer import Renderer
 
 Diagnosis = Literal["tokenizer", "template", "agree", "unknown"]
 
@@ -55,10 +55,10 @@ def _excerpt(encoder: PromptEncoder, tokens: list[int], start: int) -> str:
     return repr(encoder.decode([t for t in tokens[start : start + 12] if t < encoder.vocab_size]))
 
 
-def _judge(encoder: PromptEncoder, samples: list[Sample], engine: Engine) -> Comparison:
+def _judge(encoder: PromptEncoder, samples: list[Sample], renderer: Renderer) -> Comparison:
     for path, body, engine_tokens in samples:
         try:
-            tokens = encoder.encode(path, body, engine)[0].tokens
+            tokens = encoder.encode(path, body, renderer)[0].tokens
         except PromptError as error:
             if error.reason == "unsupported":
                 continue
@@ -79,25 +79,29 @@ def _judge(encoder: PromptEncoder, samples: list[Sample], engine: Engine) -> Com
     return Comparison("agree", encoder)
 
 
-def _judge_readings(encoder: PromptEncoder, samples: list[Sample], engine: Engine) -> Comparison:
-    verdict = _judge(encoder, samples, engine)
+def _judge_readings(
+    encoder: PromptEncoder, samples: list[Sample], renderer: Renderer
+) -> Comparison:
+    verdict = _judge(encoder, samples, renderer)
     if verdict.diagnosis in ("tokenizer", "template"):
         for reading in readings(encoder.files):
-            other = _judge(reading, samples, engine)
+            other = _judge(reading, samples, renderer)
             if other.diagnosis == "agree":
                 return other
     return verdict
 
 
-async def compare(encoder: PromptEncoder, engines: EngineTokenizer, engine: Engine) -> Comparison:
+async def compare(
+    encoder: PromptEncoder, engines: EngineTokenizer, renderer: Renderer
+) -> Comparison:
     """If we differ, tries the other ways in which the engine may have read the same files."""
     samples = []
     for path, body in _SAMPLES:
         try:
-            prompts = await engines.prompts(path, body, msgspec.json.encode(body), engine, None)
+            prompts = await engines.prompts(path, body, msgspec.json.encode(body), renderer, None)
             samples.append(Sample(path, body, prompts[0].tokens))
         except PromptError as error:
             # An engine may refuse a system message or tools, and still be compared on the rest.
             if not samples:
                 return Comparison("unknown", encoder, str(error))
-    return await asyncio.to_thread(_judge_readings, encoder, samples, engine)
+    return await asyncio.to_thread(_judge_readings, encoder, samples, renderer)

@@ -8,9 +8,9 @@ from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.prompts import request
-from kvroute_router.prompts.dialects import RENDERERS
-from kvroute_router.prompts.dialects.chat import MEDIA_MARK, Json, has_media
+from kvroute_router.prompts.chat import MEDIA_MARK, Json, has_media
 from kvroute_router.prompts.model_files import BOM, ModelFiles, read_model_files
+from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.template import ChatTemplate
 from kvroute_router.prompts.token_cache import TokenCache, choose_marker
 from kvroute_router.prompts.tokenizer import PackedTokenizer, rebuild_choices
@@ -40,44 +40,45 @@ class PromptEncoder:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.compiled.decode(ids, skip_special_tokens=False)
 
-    def encode(self, path: str, body: Json, engine: Engine) -> list[Prompt]:
+    def encode(self, path: str, body: Json, engine: Renderer | Engine) -> list[Prompt]:
         """One prompt for each in the request. Raises PromptError, and never changes `body`."""
+        renderer = _named(engine) if isinstance(engine, str) else engine
         try:
-            if given := request.prompts_from_ids(path, body, engine):
+            if given := request.prompts_from_ids(path, body, renderer):
                 return given
             if request.is_chat(path, body):
-                prompts = [self._encode_chat(path, body, engine)]
+                prompts = [self._encode_chat(path, body, renderer)]
             else:
-                prompts = [self._encode_plain(t, body, engine) for t in request.batch(path, body)]
-            return [request.for_route(prompt, path, body, engine) for prompt in prompts]
+                prompts = [self._encode_plain(t, body, renderer) for t in request.batch(path, body)]
+            return [request.for_route(prompt, path, body, renderer) for prompt in prompts]
         except request.WRONG_SHAPE as error:
             raise request.invalid() from error
 
-    def _encode_plain(self, text: str, body: Json, engine: Engine) -> Prompt:
+    def _encode_plain(self, text: str, body: Json, renderer: Renderer) -> Prompt:
         tokens = self.cache.encode(text)
-        if engine == "sglang" or body.get("add_special_tokens", True):
-            return self._framed(request.whole(tokens), body, engine)
-        return request.truncate(request.whole(tokens), body, engine)
+        if renderer.adds_special_tokens(body, is_chat=False):
+            return self._framed(request.whole(tokens), body, renderer)
+        return renderer.truncate(request.whole(tokens), body)
 
-    def _encode_chat(self, path: str, body: Json, engine: Engine) -> Prompt:
-        template = self._template_for(body, engine)
-        chat = request.as_chat(path, body, template)
-        text, continuation = RENDERERS[engine](chat, template)
+    def _encode_chat(self, path: str, body: Json, renderer: Renderer) -> Prompt:
+        template = self._template_for(body, renderer)
+        chat = renderer.as_chat(path, body, template)
+        text, continuation = renderer.render(chat, template)
         if any(map(has_media, chat["messages"])) and MEDIA_MARK in text:
             prompt = self._up_to_media(text)
         elif continuation:
             prompt = request.whole(self.cache.encode(text) + self.encode_text(continuation))
         else:
             prompt = request.whole(self.cache.encode(text))
-        if engine != "sglang" and chat.get("add_special_tokens"):
-            return self._framed(prompt, chat, engine)
-        return request.truncate(prompt, chat, engine)
+        if renderer.adds_special_tokens(chat, is_chat=True):
+            return self._framed(prompt, chat, renderer)
+        return renderer.truncate(prompt, chat)
 
-    def _template_for(self, body: Json, engine: Engine) -> ChatTemplate:
+    def _template_for(self, body: Json, renderer: Renderer) -> ChatTemplate:
         if body.get("chat_template") or "chat_template" in (body.get("chat_template_kwargs") or ()):
             raise PromptError("unsupported", "the request brings its own chat template")
-        if engine == "vllm" and self.files.vllm_ignores_template:
-            raise PromptError("unsupported", "vLLM renders this model's chats without a template")
+        if not renderer.uses_template(self.files):
+            raise PromptError("unsupported", "the engine renders this model's chats in code")
         for_tools = self._templates.get("tool_use") if body.get("tools") else None
         if template := for_tools or self._templates.get("default"):
             return template
@@ -89,7 +90,7 @@ class PromptEncoder:
         text_tokens = (len(tokens) + len(self.cache.encode("".join(after)))) // TOKEN_BYTES
         return Prompt(tokens, text_tokens + len(after) * MEDIA_TOKENS, False)
 
-    def _framed(self, prompt: Prompt, body: Json, engine: Engine) -> Prompt:
+    def _framed(self, prompt: Prompt, body: Json, renderer: Renderer) -> Prompt:
         """Adds the tokenizer's start and end tokens, and truncates."""
         opening, closing = self._tokenizer.opening, self._tokenizer.closing
         added = (len(opening) + len(closing)) // TOKEN_BYTES
@@ -97,9 +98,16 @@ class PromptEncoder:
         if limit > added and not body.get("truncation_side"):
             # With no side named the tokenizer truncates, and it spares the tokens that it adds.
             body = {"truncate_prompt_tokens": limit - added}
-            prompt, body = request.truncate(prompt, body, engine), {}
+            prompt, body = renderer.truncate(prompt, body), {}
         tokens = opening + prompt.tokens + (closing if prompt.exact else b"")
-        return request.truncate(Prompt(tokens, prompt.length + added, prompt.exact), body, engine)
+        return renderer.truncate(Prompt(tokens, prompt.length + added, prompt.exact), body)
+
+
+def _named(engine: Engine) -> Renderer:
+    """For callers outside the router. The engines' classes are built on this package."""
+    from kvroute_router.engines import dialect_of
+
+    return dialect_of(engine)
 
 
 def readings(files: ModelFiles) -> Iterator[PromptEncoder]:

@@ -2,19 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
 from kvroute_common.hashing import pack_tokens
-from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
 from kvroute_router.prompts import request
-from kvroute_router.prompts.dialects import vllm
-from kvroute_router.prompts.dialects.chat import Json, has_media
+from kvroute_router.prompts.chat import Json, has_media
+from kvroute_router.prompts.renderer import Renderer
 
 # After these attempts, each on another engine, a request is routed by load.
 ATTEMPT_SECONDS = 2.0
@@ -27,6 +26,8 @@ MAX_PENDING = 512
 # Each text of a batch is a call of its own.
 MAX_TEXTS = 32
 MAX_REPLY_BYTES = 32 * 2**20
+
+_Answer = TypeVar("_Answer")
 
 _CHAT_FIELDS = (
     "tools",
@@ -48,16 +49,9 @@ class _RefusedError(PromptError):
         self.status = status
 
 
-def _tokenize_chat_body(chat: Json, engine: Engine) -> Json:
-    """/tokenize knows fewer fields than a chat, so some go under other names."""
-    body = {key: chat[key] for key in ("messages", *_CHAT_FIELDS) if chat.get(key) is not None}
-    if engine == "vllm":
-        body["chat_template_kwargs"] = vllm.template_arguments(chat)
-        body["messages"] = [
-            {"reasoning": m["reasoning_content"]} | m if m.get("reasoning_content") else m
-            for m in chat["messages"]
-        ]
-    return body
+def _tokenize_chat_body(chat: Json, renderer: Renderer) -> Json:
+    chat = renderer.for_tokenize_route(chat)
+    return {key: chat[key] for key in ("messages", *_CHAT_FIELDS) if chat.get(key) is not None}
 
 
 class EngineTokenizer:
@@ -79,18 +73,26 @@ class EngineTokenizer:
         self._render_off_until = 0.0
 
     async def prompts(
-        self, path: str, body: Json, raw: bytes, engine: Engine, authorization: str | None
+        self, path: str, body: Json, raw: bytes, renderer: Renderer, authorization: str | None
     ) -> list[Prompt]:
+        return await self._in_turn(
+            lambda url: self._ask(url, path, body, raw, renderer, authorization)
+        )
+
+    async def text_tokens(self, model: str | None, text: str) -> bytes:
+        asked = {"prompt": text, "add_special_tokens": False}
+        return await self._in_turn(lambda url: self._tokenize(url, {"model": model}, asked, None))
+
+    async def _in_turn(self, ask: Callable[[str], Awaitable[_Answer]]) -> _Answer:
         if self._pending >= MAX_PENDING:
             raise PromptError("overloaded", "too many requests wait for the engines to tokenize")
         failure = PromptError("no_tokenizer", "there is no tokenizer, and no engine to ask")
-        authorization = self._authorization or authorization
         self._pending += 1
         try:
             for url in self._next_urls():
                 try:
                     async with asyncio.timeout(self._attempt_seconds):
-                        return await self._ask(url, path, body, raw, engine, authorization)
+                        return await ask(url)
                 except _RefusedError as error:
                     if error.status < 500:
                         raise
@@ -117,12 +119,19 @@ class EngineTokenizer:
         return [urls[(self._turn + step) % len(urls)] for step in range(min(ATTEMPTS, len(urls)))]
 
     async def _ask(
-        self, url: str, path: str, body: Json, raw: bytes, engine: Engine, authorization: str | None
+        self,
+        url: str,
+        path: str,
+        body: Json,
+        raw: bytes,
+        renderer: Renderer,
+        authorization: str | None,
     ) -> list[Prompt]:
         is_chat = request.is_chat(path, body)
         # Rendering media would make the engine fetch and decode them twice.
-        can_render = is_chat and path != request.EMBEDDINGS and not _mentions_media(path, body)
-        can_render = can_render and engine == "vllm" and not body.get("previous_response_id")
+        can_render = is_chat and path != request.EMBEDDINGS and renderer.has_render_routes
+        can_render = can_render and not body.get("previous_response_id")
+        can_render = can_render and not _mentions_media(path, body, renderer)
         render_refused = False
         if can_render and time.monotonic() >= self._render_off_until:
             try:
@@ -133,33 +142,33 @@ class EngineTokenizer:
                     raise
                 render_refused = True
         if is_chat:
-            prompts = [await self._tokenize_chat(url, path, body, engine, authorization)]
+            prompts = [await self._tokenize_chat(url, path, body, renderer, authorization)]
         else:
-            prompts = await self._tokenize_texts(url, path, body, engine, authorization)
+            prompts = await self._tokenize_texts(url, path, body, renderer, authorization)
         # Only now is it known that the route was at fault, and not the request.
         if render_refused:
             self._render_off_until = time.monotonic() + RENDER_RETRY_SECONDS
-        return [request.for_route(prompt, path, body, engine) for prompt in prompts]
+        return [request.for_route(prompt, path, body, renderer) for prompt in prompts]
 
     async def _tokenize_chat(
-        self, url: str, path: str, body: Json, engine: Engine, authorization: str | None
+        self, url: str, path: str, body: Json, renderer: Renderer, authorization: str | None
     ) -> Prompt:
-        chat = request.as_chat(path, body, None)
+        chat = renderer.as_chat(path, body, None)
         leading = list(takewhile(lambda message: not has_media(message), chat["messages"]))
         if len(leading) == len(chat["messages"]):
             tokens = await self._tokenize(
-                url, body, _tokenize_chat_body(chat, engine), authorization
+                url, body, _tokenize_chat_body(chat, renderer), authorization
             )
-            return request.truncate(request.whole(tokens), chat, engine)
+            return renderer.truncate(request.whole(tokens), chat)
         if not leading:
             return Prompt(b"", MEDIA_TOKENS, False)
         opening = {"add_generation_prompt": False, "continue_final_message": False}
-        asked = _tokenize_chat_body(chat | opening | {"messages": leading}, engine)
+        asked = _tokenize_chat_body(chat | opening | {"messages": leading}, renderer)
         prompt = request.whole(await self._tokenize(url, body, asked, authorization))
         return Prompt(prompt.tokens, prompt.length + MEDIA_TOKENS, False)
 
     async def _tokenize_texts(
-        self, url: str, path: str, body: Json, engine: Engine, authorization: str | None
+        self, url: str, path: str, body: Json, renderer: Renderer, authorization: str | None
     ) -> list[Prompt]:
         texts = request.batch(path, body)
         if len(texts) > MAX_TEXTS:
@@ -168,7 +177,7 @@ class EngineTokenizer:
         for text in texts:
             asked = {"prompt": text, "add_special_tokens": body.get("add_special_tokens", True)}
             tokens = await self._tokenize(url, body, asked, authorization)
-            prompts.append(request.truncate(request.whole(tokens), body, engine))
+            prompts.append(renderer.truncate(request.whole(tokens), body))
         return prompts
 
     async def _tokenize(
@@ -185,7 +194,7 @@ class EngineTokenizer:
                 connector=connector, cookie_jar=aiohttp.DummyCookieJar()
             )
         headers = {"Content-Type": "application/json"}
-        if authorization:
+        if authorization := self._authorization or authorization:
             headers["Authorization"] = authorization
         async with self._session.post(
             url.rstrip("/") + route, data=data, headers=headers, allow_redirects=False
@@ -200,9 +209,9 @@ class EngineTokenizer:
         return _reply_tokens(reply, route)
 
 
-def _mentions_media(path: str, body: Json) -> bool:
+def _mentions_media(path: str, body: Json, renderer: Renderer) -> bool:
     try:
-        return any(map(has_media, request.as_chat(path, body, None)["messages"]))
+        return any(map(has_media, renderer.as_chat(path, body, None)["messages"]))
     except PromptError:
         return False
 

@@ -3,11 +3,9 @@
 from typing import Any
 
 from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
-from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import Prompt, PromptError
-from kvroute_router.prompts.dialects import anthropic, responses
-from kvroute_router.prompts.dialects.chat import Json, has_media
-from kvroute_router.prompts.template import ChatTemplate
+from kvroute_router.prompts.chat import Json
+from kvroute_router.prompts.renderer import Renderer
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -37,10 +35,8 @@ def is_chat(path: str, body: Json) -> bool:
     return path != COMPLETIONS and (path != EMBEDDINGS or "messages" in body)
 
 
-def as_chat(path: str, body: Json, template: ChatTemplate | None) -> Json:
-    if path == RESPONSES:
-        return responses.to_chat(body)
-    return anthropic.to_chat(body, template) if path == MESSAGES else body
+def is_batch(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
 
 
 def batch(path: str, body: Json) -> list[Any]:
@@ -53,52 +49,29 @@ def batch(path: str, body: Json) -> list[Any]:
     return list(given)
 
 
-def ids_in_chat(body: Json, engine: Engine) -> Any:
-    """The ids that the engine will run in place of the messages, or None."""
-    if engine != "vllm":
-        return body.get("input_ids" if engine == "sglang" else "prompt_token_ids")
-    ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
-    if not ids or body.get("echo") or any(map(has_media, body.get("messages") or ())):
-        return None
-    return ids
-
-
 def whole(tokens: bytes) -> Prompt:
     return Prompt(tokens, len(tokens) // TOKEN_BYTES, True)
 
 
-def truncate(prompt: Prompt, body: Json, engine: Engine) -> Prompt:
-    """vLLM keeps a prompt's end unless told otherwise, which shifts every block."""
-    limit = body.get("truncate_prompt_tokens")
-    if limit is None or engine != "vllm" or prompt.length <= limit:
-        return prompt
-    if limit < 0:
-        # To the model's own limit, which few prompts reach.
-        return prompt._replace(exact=False)
-    if body.get("truncation_side") == "right":
-        return Prompt(prompt.tokens[: limit * TOKEN_BYTES], limit, prompt.exact)
-    return Prompt(prompt.tokens[(prompt.length - limit) * TOKEN_BYTES :], limit, prompt.exact)
-
-
-def for_route(prompt: Prompt, path: str, body: Json, engine: Engine) -> Prompt:
+def for_route(prompt: Prompt, path: str, body: Json, renderer: Renderer) -> Prompt:
     """Takes away what cannot be known of the prompt on this route."""
     if path == EMBEDDINGS:
         return Prompt(b"", prompt.length, prompt.exact and "messages" not in body)
     if path == RESPONSES and body.get("previous_response_id"):
         # The engine puts a history that only it holds in front.
         return Prompt(b"", prompt.length, False)
-    if path in (RESPONSES, MESSAGES) and engine != "vllm":
+    if path in (RESPONSES, MESSAGES) and not renderer.converts_exactly:
         return prompt._replace(exact=False)
     return prompt
 
 
-def prompts_from_ids(path: str, body: Json, engine: Engine) -> list[Prompt] | None:
+def prompts_from_ids(path: str, body: Json, renderer: Renderer) -> list[Prompt] | None:
     """The prompts of a request that gives them as token ids, or else None."""
     if is_chat(path, body):
-        ids = ids_in_chat(body, engine)
+        ids = renderer.ids_in_chat(body)
         return [whole(pack_tokens(ids))] if ids else None
     items = batch(path, body)
     if isinstance(items[0], str):
         return None
-    prompts = (truncate(whole(pack_tokens(ids)), body, engine) for ids in items)
-    return [for_route(prompt, path, body, engine) for prompt in prompts]
+    prompts = (renderer.truncate(whole(pack_tokens(ids)), body) for ids in items)
+    return [for_route(prompt, path, body, renderer) for prompt in prompts]

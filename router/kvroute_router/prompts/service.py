@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.prompts import model_files, request
+from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.comparison import Diagnosis, compare
-from kvroute_router.prompts.dialects.chat import Json
 from kvroute_router.prompts.encoder import PromptEncoder, load_encoder
 from kvroute_router.prompts.model_files import HubUnreachableError, NoLocalTokenizerError
 from kvroute_router.prompts.remote import EngineTokenizer
+from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.template import ChatTemplate
 
 log = logging.getLogger(__name__)
@@ -102,17 +102,17 @@ class PromptService:
             self._loader = asyncio.create_task(self._keep_loading(source, first))
 
     async def prompts(
-        self, path: str, body: Json, raw: bytes, engine: Engine, authorization: str | None
+        self, path: str, body: Json, raw: bytes, renderer: Renderer, authorization: str | None
     ) -> list[Prompt]:
         """Raises PromptError if neither the router nor an engine can tell the tokens."""
         try:
             if self._encoder is None:
-                if given := request.prompts_from_ids(path, body, engine):
+                if given := request.prompts_from_ids(path, body, renderer):
                     return given
             elif _is_light(body, len(raw)):
-                return self._encoder.encode(path, body, engine)
+                return self._encoder.encode(path, body, renderer)
             else:
-                return await self._encode_in_thread(self._encoder, path, body, len(raw), engine)
+                return await self._encode_in_thread(self._encoder, path, body, len(raw), renderer)
         except request.WRONG_SHAPE as error:
             raise request.invalid() from error
         except PromptError as error:
@@ -121,13 +121,22 @@ class PromptService:
             if error.reason not in self._logged_reasons:
                 self._logged_reasons.add(error.reason)
                 log.warning("the engines will tokenize some requests: %s", error)
-        return await self._engines.prompts(path, body, raw, engine, authorization)
+        return await self._engines.prompts(path, body, raw, renderer, authorization)
 
-    async def diagnose(self, engine: Engine) -> Diagnosis:
+    async def text_ids(self, model: str | None, text: str) -> list[int]:
+        """With no start token, whatever the engine would add to a prompt. Raises PromptError."""
+        if self._encoder is None:
+            tokens = await self._engines.text_tokens(model, text)
+        else:
+            loop = asyncio.get_running_loop()
+            tokens = await loop.run_in_executor(self._thread, self._encoder.encode_text, text)
+        return memoryview(tokens).cast("I").tolist()
+
+    async def diagnose(self, renderer: Renderer) -> Diagnosis:
         """Also switches to another reading of the model's files, if the engine agrees with it."""
         if self._encoder is None:
             return "unknown"
-        comparison = await compare(self._encoder, self._engines, engine)
+        comparison = await compare(self._encoder, self._engines, renderer)
         if comparison.encoder is not self._encoder:
             log.info("switched to the engine's way of reading the tokenizer's files")
             self._encoder = comparison.encoder
@@ -140,14 +149,14 @@ class PromptService:
         await self._engines.close()
 
     async def _encode_in_thread(
-        self, encoder: PromptEncoder, path: str, body: Json, size_bytes: int, engine: Engine
+        self, encoder: PromptEncoder, path: str, body: Json, size_bytes: int, renderer: Renderer
     ) -> list[Prompt]:
         if self._backlog_bytes and self._backlog_bytes + size_bytes > MAX_BACKLOG_BYTES:
             raise PromptError("overloaded", "too many long prompts wait to be tokenized")
         self._backlog_bytes += size_bytes
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, encoder.encode, path, body, engine)
+            return await loop.run_in_executor(self._thread, encoder.encode, path, body, renderer)
         finally:
             self._backlog_bytes -= size_bytes
 

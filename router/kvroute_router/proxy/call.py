@@ -7,6 +7,7 @@ from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt
+from kvroute_router.engines import dialect_of
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.downstream import Response
 from kvroute_router.proxy.uploads import Upload
@@ -42,13 +43,10 @@ class Call:
     def wire(self, lease: Lease, origin: Origin, handoff: dict[str, Any]) -> tuple[bytes, bytes]:
         """The head and the body to send to the lease's worker."""
         changes, lines = {**self.changes, **handoff}, self.header_lines
-        rank, engine = lease.pinned_rank, lease.worker.engine
-        # TensorRT-LLM has no way to name a rank.
-        if rank is not None and engine != "trtllm":
-            lines += b"x-data-parallel-rank: %d\r\n" % rank
-            if engine == "sglang" and self.upload.body:
-                # Older releases read one of these in place of the header.
-                changes.update(routed_dp_rank=rank, data_parallel_rank=rank)
+        if (rank := lease.pinned_rank) is not None:
+            line, fields = dialect_of(lease.worker.engine).pin_rank(rank)
+            lines += line
+            changes |= fields if self.upload.body else {}
         body = bodies.edit(self.upload.body, changes)
         target = f"{self.path}?{self.query}" if self.query else self.path
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (

@@ -9,7 +9,6 @@ from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.base.refusals import Refusal
-from kvroute_router.prompts.request import COMPLETIONS
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript
@@ -145,12 +144,7 @@ class Forwarder:
     async def _token_ids(self, text: str, lease: Lease) -> list[int] | None:
         if not text:
             return []
-        body = {"model": lease.request.model, "prompt": text, "add_special_tokens": False}
         try:
-            # Whatever the engine: SGLang's dialect would add a start token all the same.
-            prompts = await self._prompt_service.prompts(
-                COMPLETIONS, body, bodies.edit(b"{}", body), "vllm", None
-            )
+            return await self._prompt_service.text_ids(lease.request.model, text)
         except PromptError:
             return None
-        return memoryview(prompts[0].tokens).cast("I").tolist()

@@ -8,14 +8,22 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvroute_common.wire import Engine
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MAX_NAME_CHARS, MIB
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.prompts.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from kvroute_router.engines import Dialect, dialect_of
+from kvroute_router.engines.dialect import refuse_client_transfers
+from kvroute_router.prompts.request import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    is_batch,
+)
 from kvroute_router.prompts.service import PromptService
-from kvroute_router.proxy import handoffs
 from kvroute_router.requests.keys import MAX_PRIORITY, Identity, parse_priority
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.request import RouteRequest
@@ -41,12 +49,12 @@ class Intake:
         self._has_logged_failure = False
 
     @property
-    def engine(self) -> Engine:
-        """The pool's dialect. Prompts are rendered before a worker is chosen."""
+    def dialect(self) -> Dialect:
+        """Prompts are rendered before a worker is chosen."""
         fleet = self._core.fleet
         for worker in fleet.workers.values():
-            return worker.engine
-        return fleet.listing.engine if fleet.listing else "vllm"
+            return dialect_of(worker.engine)
+        return dialect_of(fleet.listing.engine if fleet.listing else DEFAULT_ENGINE)
 
     async def admit(
         self, path: str, raw: bytes, headers: Mapping[str, str], identity: Identity | None = None
@@ -63,11 +71,11 @@ class Intake:
         is_small = len(raw) <= _INLINE_DECODE_BYTES
         body = bodies.decode(raw) if is_small else await asyncio.to_thread(bodies.decode, raw)
         _check_counts(path, body)
-        handoffs.refuse_client_transfers(body)
-        engine, changes = self.engine, _deliberate_changes(body, identity)
-        route.model = _text(body, "model") or None
-        if engine == "sglang":
-            changes.update(self._name_sglang_adapter(route, body))
+        refuse_client_transfers(body)
+        dialect, changes = self.dialect, _deliberate_changes(body, identity)
+        _text(body, "model")
+        route.model, edits = dialect.edit_request(path, body, self._core.fleet.model_names)
+        changes.update(edits)
         if refusal := self._core.check_model(route.model):
             raise ApiError.of(refusal)
         if changes:
@@ -80,12 +88,12 @@ class Intake:
             return Admitted(route, body, raw)
         if path == RESPONSES:
             route.previous_response_id = _text(body, "previous_response_id")
-        route.may_split = _may_split(path, body, engine)
+        route.may_split = dialect.may_split(path, body)
         # A key for the router is no business of the engines'.
         authorization = None if identity else headers.get("authorization")
         try:
             route.prompts = await self._prompt_service.prompts(
-                path, body, raw, engine, authorization
+                path, body, raw, dialect, authorization
             )
         except PromptError as error:
             route.fallback_reason = error.reason
@@ -96,19 +104,6 @@ class Intake:
                 # Its message could quote the prompt.
                 log.error("tokenizing raised %s; such requests go by load", type(error).__name__)
         return Admitted(route, body, raw)
-
-    def _name_sglang_adapter(self, route: RouteRequest, body: dict[str, Any]) -> dict[str, Any]:
-        """SGLang reads an adapter from "base:adapter" or `lora_path`, and ignores a bare name."""
-        is_adapter = self._core.fleet.model_names.get
-        base, _, suffix = (route.model or "").partition(":")
-        given = body.get("lora_path")
-        # A batch may name an adapter for each prompt, and is routed by its first.
-        first = given[0] if isinstance(given, list) and given else given
-        for model, name in ((base, suffix), (route.model, first)):
-            if isinstance(name, str) and is_adapter(name):
-                route.model = model if self._core.check_model(model) else name
-                return {}
-        return {"lora_path": route.model} if route.model and is_adapter(route.model) else {}
 
 
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:
@@ -144,15 +139,11 @@ def _text(body: dict[str, Any], name: str) -> str | None:
     return value
 
 
-def _is_batch(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
-
-
 def _check_counts(path: str, body: dict[str, Any]) -> None:
     messages = body.get("input" if path == RESPONSES else "messages")
     if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
         raise ApiError(400, "too_many_messages", f"The limit is {MAX_MESSAGES} messages.")
-    if _is_batch(prompts := body.get("prompt")) and len(prompts or ()) > MAX_BATCH_PROMPTS:
+    if is_batch(prompts := body.get("prompt")) and len(prompts or ()) > MAX_BATCH_PROMPTS:
         raise ApiError(400, "too_many_prompts", f"The limit is {MAX_BATCH_PROMPTS} prompts.")
 
 
@@ -166,16 +157,3 @@ def _deliberate_changes(body: dict[str, Any], identity: Identity | None) -> dict
         both = hashlib.sha256(f"{identity.salt}\n{own}".encode()).hexdigest()
         changes["cache_salt"] = both if own else identity.salt
     return changes
-
-
-def _may_split(path: str, body: dict[str, Any], engine: Engine) -> bool:
-    if path not in (CHAT, COMPLETIONS):
-        return False
-    # The others hand over one sequence, and none of the prompt's log probabilities.
-    return engine == "sglang" or (
-        body.get("n") in (None, 1)
-        and body.get("prompt_logprobs") is None
-        and not body.get("echo")
-        and not body.get("use_beam_search")
-        and not _is_batch(body.get("prompt"))
-    )

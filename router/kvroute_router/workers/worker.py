@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvroute_common.engines import ENGINES
 from kvroute_common.wire import Engine, Heartbeat, Load, Role, WorkerState
 from kvroute_router.workers.cache_copy import CacheCopy
 from kvroute_router.workers.ejection import Ejection
@@ -66,8 +67,8 @@ class Worker:
 
     @property
     def can_serve_alone(self) -> bool:
-        """An SGLang worker with a role takes only requests that come with a hand-off."""
-        return self.role == "both" or self.engine != "sglang"
+        """Whether it takes requests that come with no hand-off."""
+        return ENGINES[self.engine].serves_alone(self.role)
 
 
 @dataclass(eq=False, slots=True)

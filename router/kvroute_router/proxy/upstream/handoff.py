@@ -3,9 +3,11 @@
 import asyncio
 import time
 
+from kvroute_common.engines import HandoffStyle
 from kvroute_router.base.errors import EngineFailure
 from kvroute_router.base.metrics import Outcome
-from kvroute_router.proxy import handoffs
+from kvroute_router.engines import dialect_of
+from kvroute_router.engines.dialect import NOT_STREAMED, Changes, Dialect, PrefillSide
 from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
 from kvroute_router.proxy.upstream.relay import Relay
 from kvroute_router.routing.lease import Lease
@@ -26,24 +28,24 @@ async def hand_off(upstreams: Upstreams, lease: Lease, relay: Relay) -> None:
     A failure of the prefill side is a PrefillFailure. Neither side outlives this call.
     """
     prefill = Exchange(upstreams, relay.call, lease)
-    if lease.worker.engine == "sglang":
-        await _at_once(upstreams, prefill, relay)
+    worker, dialect = lease.worker, dialect_of(lease.worker.engine)
+    host = upstreams.pool.origin(worker.url).url.raw_host or ""
+    ranks = len(worker.info.ranks) or 1
+    side = PrefillSide(host, worker.info.bootstrap_port, lease.target.rank, ranks)
+    changes = dialect.prefill_changes(relay.call.path, relay.call.upload.body, side)
+    if dialect.facts.handoff is HandoffStyle.AT_ONCE:
+        await _at_once(prefill, relay, changes)
     else:
-        await _in_sequence(prefill, relay)
+        await _in_sequence(dialect, prefill, relay, changes)
 
 
-async def _in_sequence(prefill: Exchange, relay: Relay) -> None:
-    call, is_vllm = relay.call, prefill.lease.worker.engine == "vllm"
+async def _in_sequence(dialect: Dialect, prefill: Exchange, relay: Relay, changes: Changes) -> None:
+    call = relay.call
     try:
-        await prefill.run(
-            handoffs.vllm_prefill(call.upload.body) if is_vllm else handoffs.trtllm_prefill()
-        )
+        await prefill.run(changes)
         if prefill.status >= 300:
             return _pass_refusal(prefill, relay)
-        if is_vllm:
-            changes = handoffs.vllm_decode(call.upload.body, bytes(prefill.held))
-        else:
-            changes = handoffs.trtllm_decode(call.path, bytes(prefill.held))
+        changes = dialect.decode_changes(call.path, call.upload.body, bytes(prefill.held))
     except EngineFailure as failure:
         raise PrefillFailure(failure) from None
     prefill.lease.end(Outcome.OK, time.monotonic())
@@ -52,16 +54,10 @@ async def _in_sequence(prefill: Exchange, relay: Relay) -> None:
     return await relay.run(changes)
 
 
-async def _at_once(upstreams: Upstreams, prefill: Exchange, relay: Relay) -> None:
-    lease, worker = prefill.lease, prefill.lease.worker
-    changes = handoffs.sglang_both(
-        upstreams.pool.origin(worker.url).url.raw_host or "",
-        worker.info.bootstrap_port,
-        lease.target.rank,
-        len(worker.info.ranks) or 1,
-    )
+async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
+    lease = prefill.lease
     # As a whole reply, the prefill side's errors have a status.
-    prefilling = asyncio.create_task(prefill.run({**changes, **handoffs.NOT_STREAMED}))
+    prefilling = asyncio.create_task(prefill.run({**changes, **NOT_STREAMED}))
     decoding = asyncio.create_task(relay.run(changes))
     try:
         await asyncio.wait((prefilling, decoding), return_when=asyncio.FIRST_COMPLETED)

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.prompts.dialects.chat import Json
-from kvroute_router.prompts.dialects.vllm import BILLING_HEADER
+from kvroute_router.engines.vllm.chat import BILLING_HEADER
+from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.template import ChatTemplate
 
 _IMAGE = {"type": "image_url"}

@@ -1,7 +1,7 @@
 """Chat rendering as TensorRT-LLM does it."""
 
-from kvroute_router.prompts.dialects import chat
-from kvroute_router.prompts.dialects.chat import Json, Rendered
+from kvroute_router.prompts import chat
+from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.template import ChatTemplate
 
 

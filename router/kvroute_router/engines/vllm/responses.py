@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.prompts.dialects.chat import Json
+from kvroute_router.prompts.chat import Json
 
 
 def _tool_name(namespace: str | None, name: str) -> str:

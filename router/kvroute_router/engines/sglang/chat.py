@@ -3,8 +3,8 @@
 from typing import Any
 
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.prompts.dialects import chat
-from kvroute_router.prompts.dialects.chat import Json, Rendered
+from kvroute_router.prompts import chat
+from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.template import ChatTemplate
 
 _THINKING_PARTS = ("thinking", "reasoning")

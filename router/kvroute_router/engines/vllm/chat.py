@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvroute_router.prompts.dialects import chat
-from kvroute_router.prompts.dialects.chat import Json, Rendered
+from kvroute_router.prompts import chat
+from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.template import ChatTemplate
 
 # A client's per-request header line, which vLLM drops so that it does not spoil the prefix.
