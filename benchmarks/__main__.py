@@ -13,12 +13,14 @@ import uvloop
 from benchmarks import peers, report
 from benchmarks.report import Row
 from benchmarks.rig.processes import Setup
-from benchmarks.rows import cost, events, fleet, index, lookup, routing, sidecar, streams
+from benchmarks.rows import cost, events, fleet, index, lookup, routing, sidecar, streams, turns
 from kvroute_common import hashing
 from kvroute_router.index import IMPLEMENTATION
 
 GROUPS = {
     "cost": cost.measure,
+    "turns": turns.measure,
+    "conversations": turns.measure_many,
     "ttft-3": routing.at_speed_3,
     "ttft-7": routing.at_speed_7,
     "long-prefixes": routing.with_long_prefixes,

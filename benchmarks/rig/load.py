@@ -45,6 +45,12 @@ class Vocabulary:
     def text(self, tokens: int) -> str:
         return " " + " ".join(random.choices(self.words, k=tokens))
 
+    def code(self, tokens: int) -> str:
+        """About so many tokens, with the brackets, quotes and line breaks that agents send."""
+        line = ' %s %s %s = %s({" %s": [ %s, %s]}, " %s %s %s %s")\n'
+        lines = (line % tuple(random.choices(self.words, k=11)) for _ in range(tokens // 21))
+        return "".join(lines)
+
 
 def _request(path: str, output_tokens: int, **fields: object) -> Request:
     common = {"model": MODEL, "stream": True, "max_tokens": output_tokens, "ignore_eos": True}
@@ -54,6 +60,13 @@ def _request(path: str, output_tokens: int, **fields: object) -> Request:
 def chat(user: str, output_tokens: int = 1, system: str = "Be brief.") -> Request:
     messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
     return _request("/v1/chat/completions", output_tokens, messages=messages)
+
+
+def conversation(texts: Sequence[str]) -> Request:
+    roles = ("user", "assistant")
+    messages = [{"role": roles[number % 2], "content": text} for number, text in enumerate(texts)]
+    system = {"role": "system", "content": "Be brief."}
+    return _request("/v1/chat/completions", 1, messages=[system, *messages])
 
 
 def completion(prompt: str | list[int], output_tokens: int = 1) -> Request:
