@@ -1,4 +1,5 @@
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -127,3 +128,15 @@ def test_threads_can_share_a_cache_that_keeps_evicting(tokenizer):
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(cache.encode, chats)) == list(map(tokenizer.encode, chats))
     assert 0 < cache.used_bytes <= 3000
+
+
+@pytest.mark.parametrize("changes", EXACT.values(), ids=EXACT)
+def test_a_long_text_gives_the_same_tokens_in_pieces(changes, smol, monkeypatch):
+    rng = random.Random(1)
+    words = [*PIECES, " word", "tokenizing", "12345", "\t", "世界", "'s"]
+    texts = ["".join(rng.choices(words, k=3000)), "".join(rng.choices("ACGT", k=9000))]
+    for encode in (variant(**changes).encode, smol.encode_text):
+        wholes = list(map(encode, texts))
+        with monkeypatch.context() as patch:
+            patch.setattr("kvroute_router.prompts.tokenizer.PIECE_CHARS", 701)
+            assert list(map(encode, texts)) == wholes

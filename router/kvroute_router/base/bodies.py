@@ -1,5 +1,6 @@
 """Request bodies: decoding within limits, and edits that leave other fields' bytes alone."""
 
+import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,23 +18,38 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
 _PIECE_BYTES = 1 << 20
+_MEDIA_KEYS = frozenset(("url", "data", "image_url", "audio_url", "video_url", "file_data"))
 
 
 def decode(raw: bytes) -> dict[str, Any]:
-    # Counting by `replace` is ten times faster than `count`, and clears nearly every real body.
-    if (
-        len(raw) > MAX_JSON_VALUES
-        or len(raw) - len(raw.replace(b"{", b"").replace(b"[", b"")) > MAX_JSON_DEPTH
-    ):
+    # A smaller body cannot take much memory, and is far quicker to measure once it is decoded.
+    is_large = len(raw) > MAX_JSON_VALUES
+    if is_large:
         _check_shape(raw)
     try:
         body = _decode(raw)
     except MALFORMED as error:
+        if not is_large:
+            _check_shape(raw)
         cause = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {cause}.") from None
+    if not is_large and not _is_plainly_small(body, len(raw)):
+        _check_shape(raw)
     if not isinstance(body, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     return body
+
+
+def _is_plainly_small(document: object, size_bytes: int) -> bool:
+    """Walks it a level at a time. `get_referents` lists what lists and dicts hold, in C."""
+    if size_bytes <= 2 * MAX_JSON_DEPTH:
+        return True
+    level, values = [document], 1
+    for _ in range(MAX_JSON_DEPTH):
+        if not (level := gc.get_referents(*level)):
+            return values <= MAX_JSON_CONTAINERS
+        values += len(level)
+    return False
 
 
 def _check_shape(raw: bytes) -> None:
@@ -71,3 +87,18 @@ def edit(raw: bytes, changes: Mapping[str, Any]) -> bytes:
     return msgspec.json.encode(
         {name: value for name, value in fields.items() if value is not REMOVE}
     )
+
+
+def text_chars(body: dict[str, Any]) -> int:
+    """How much text a template could put in a prompt. Images, sounds and files are none."""
+    chars, pending = 0, list[Any]([body])
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            chars += len(value)
+        elif isinstance(value, list):
+            pending += value
+        elif isinstance(value, dict):
+            chars += sum(map(len, value))
+            pending += (v for k, v in value.items() if k not in _MEDIA_KEYS or type(v) is not str)
+    return chars

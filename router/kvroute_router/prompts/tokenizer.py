@@ -1,6 +1,8 @@
 """A model's tokenizer, built as Transformers builds it, with packed output."""
 
 import json
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,11 @@ from kvroute_router.prompts.model_files import ModelFiles, NoLocalTokenizerError
 
 # Up to here a list of ids is cheaper than an array.
 _SHORT_CHARS = 1024
+# Tokenizing takes up to fifty times a text's bytes, so a longer one goes in pieces.
+PIECE_CHARS = 2**17
+# How far around a cut the tokens are compared, and how many places are tried.
+_CONTEXT_CHARS = 256
+_CUTS_TRIED = 64
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Transformers 5 trusts `tokenizer_class` for these models, and takes most others' files as is.
 _REBUILT_MODEL_TYPES = ("", "llama", "gpt2", "starcoder2")
@@ -85,6 +92,35 @@ class PackedTokenizer:
         self.opening, self.closing = framed[:start], framed[start + len(bare) :]
 
     def encode(self, text: str) -> bytes:
+        return self._encode(text) if len(text) <= PIECE_CHARS else b"".join(self.pieces(text))
+
+    def pieces(self, text: str) -> Iterator[bytes]:
+        """The tokens, some at a time.
+
+        A piece is tokenized behind the text just before it, whose tokens are then left out. So
+        nothing takes it for the start of a text.
+        """
+        start = 0
+        while start < len(text):
+            end = self._cut_near(text, start + PIECE_CHARS)
+            context = text[max(0, start - _CONTEXT_CHARS) : start]
+            yield self._encode(context + text[start:end])[len(self._encode(context)) :]
+            start = end
+
+    def _cut_near(self, text: str, limit: int) -> int:
+        """A place where what follows changes no token before it, if there is one close by."""
+        if limit >= len(text):
+            return len(text)
+        # Words end there, and the tokens of one word can depend on all of it.
+        spaces = (at for at in range(limit, limit - _CONTEXT_CHARS, -1) if text[at].isspace())
+        for at in chain(islice(spaces, _CUTS_TRIED), range(limit, limit - _CUTS_TRIED, -1)):
+            before = text[at - _CONTEXT_CHARS : at]
+            around = self._encode(before + text[at : at + _CONTEXT_CHARS])
+            if around.startswith(self._encode(before)):
+                return at
+        return limit
+
+    def _encode(self, text: str) -> bytes:
         encoding = self.compiled.encode(text, add_special_tokens=False)
         if len(text) <= _SHORT_CHARS:
             return pack_tokens(encoding.ids)
