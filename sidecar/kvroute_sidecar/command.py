@@ -31,6 +31,11 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--engine-url", required=True, metavar="URL", help="The engine's HTTP address.")
 @click.option("--engine-api-key", help="The engine's key. Best set as KVROUTE_ENGINE_API_KEY.")
 @click.option(
+    "--engine-api-key-file",
+    type=click.Path(exists=True, path_type=Path),
+    help="Or the keys to try, one a line. Read again when the engine refuses one.",
+)
+@click.option(
     "--advertise-url",
     metavar="URL",
     show_default="--engine-url",

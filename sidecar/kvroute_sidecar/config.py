@@ -21,6 +21,7 @@ class SidecarConfig:
     engine: Engine = "vllm"
     engine_url: str
     engine_api_key: str | None = field(default=None, repr=False)
+    engine_api_key_file: Path | None = None
     advertise_url: str | None = None
     # ZeroMQ addresses of rank 0. `events` connects and `events_bind` listens.
     events: str | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
+from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
 from kvroute_common.errors import UserError
 from kvroute_common.wire import Load
 from kvroute_sidecar.adapter_file import read_adapters
@@ -41,12 +42,12 @@ UNREACHABLE = (aiohttp.ClientError, OSError, MalformedError)
 class EngineClient:
     """Its requests raise one of UNREACHABLE."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: EngineKeys | str | None = None) -> None:
+        self._keys = EngineKeys.of(api_key)
         self._url = url.rstrip("/")
         self._unserved: set[str] = set()
         self.refused_key = False
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {api_key.strip()}"} if api_key else None,
             # vLLM closes a connection that has been idle for five seconds.
             connector=aiohttp.TCPConnector(keepalive_timeout=4),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -58,10 +59,10 @@ class EngineClient:
     ) -> tuple[int, bytes]:
         timeout = aiohttp.ClientTimeout(total=timeout_seconds)
         # Redirects stay on: SGLang and older vLLM send /metrics to /metrics/.
-        async with self._session.request(
-            method, self._url + path, json=json, timeout=timeout
+        async with await self._keys.request(
+            self._session, method, self._url + path, json=json, timeout=timeout
         ) as response:
-            self.refused_key |= response.status in (401, 403)
+            self.refused_key |= response.status in REFUSED_STATUSES
             body = bytearray()
             async for chunk in response.content.iter_any():
                 body += chunk
@@ -102,7 +103,8 @@ class Poller:
     """Each `watch_` method runs until it is cancelled."""
 
     def __init__(self, config: SidecarConfig, core: SidecarCore, wake: Callable[[], None]) -> None:
-        self.client = EngineClient(config.engine_url, config.engine_api_key)
+        keys = EngineKeys(config.engine_api_key, config.engine_api_key_file)
+        self.client = EngineClient(config.engine_url, keys)
         self._adapter = ADAPTERS[config.engine]()
         self._core, self._wake = core, wake
         self._described_at = -inf

@@ -6,6 +6,7 @@ import time
 import aiohttp
 from yarl import URL
 
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_common.wire import WorkerState
 from kvroute_router.workers.fleet import Fleet
 from kvroute_router.workers.worker import Worker
@@ -19,15 +20,15 @@ MAX_SIDECAR_REPLY_BYTES = 1024
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
-async def probe_workers(fleet: Fleet, engine_api_key: str | None) -> None:
+async def probe_workers(fleet: Fleet, engine_api_key: EngineKeys | str | None) -> None:
     """Runs until cancelled. Each worker has its own task, so a frozen one delays no other."""
-    headers = {"Authorization": f"Bearer {engine_api_key}"} if engine_api_key else {}
+    keys = EngineKeys.of(engine_api_key)
     probing: set[Worker] = set()
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
 
         async def probe(worker: Worker) -> None:
-            state = await _state(http, worker, headers)
+            state = await _state(http, worker, keys)
             fleet.on_probe(worker, state, time.monotonic())
             await asyncio.sleep(INTERVAL_SECONDS)
             probing.remove(worker)
@@ -40,13 +41,12 @@ async def probe_workers(fleet: Fleet, engine_api_key: str | None) -> None:
             await asyncio.sleep(SCAN_SECONDS)
 
 
-async def _state(
-    http: aiohttp.ClientSession, worker: Worker, headers: dict[str, str]
-) -> WorkerState:
+async def _state(http: aiohttp.ClientSession, worker: Worker, keys: EngineKeys) -> WorkerState:
     try:
-        async with http.get(
+        async with await keys.request(
+            http,
+            "GET",
             f"{worker.url.rstrip('/')}/health",
-            headers=headers,
             timeout=ENGINE_TIMEOUT,
             allow_redirects=False,
         ) as reply:

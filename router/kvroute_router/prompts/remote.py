@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_common.hashing import pack_tokens
 from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
 from kvroute_router.prompts import request
@@ -60,12 +61,12 @@ class EngineTokenizer:
     def __init__(
         self,
         urls: Callable[[], Sequence[str]],
-        api_key: str | None,
+        api_key: EngineKeys | str | None,
         attempt_seconds: float = ATTEMPT_SECONDS,
     ) -> None:
         self._urls = urls
         self._attempt_seconds = attempt_seconds
-        self._authorization = f"Bearer {api_key}" if api_key else None
+        self._keys = EngineKeys.of(api_key)
         self._session: aiohttp.ClientSession | None = None
         self._turn = 0
         self._pending = 0
@@ -194,10 +195,15 @@ class EngineTokenizer:
                 connector=connector, cookie_jar=aiohttp.DummyCookieJar()
             )
         headers = {"Content-Type": "application/json"}
-        if authorization := self._authorization or authorization:
+        if authorization:
             headers["Authorization"] = authorization
-        async with self._session.post(
-            url.rstrip("/") + route, data=data, headers=headers, allow_redirects=False
+        async with await self._keys.request(
+            self._session,
+            "POST",
+            url.rstrip("/") + route,
+            headers,
+            data=data,
+            allow_redirects=False,
         ) as response:
             if response.status != 200:
                 raise _RefusedError(route, response.status)

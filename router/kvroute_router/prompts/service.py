@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.prompts import model_files, request
 from kvroute_router.prompts.chat import Json
@@ -61,7 +62,7 @@ class PromptService:
         tokenizer: str | None,
         chat_template: Path | None,
         engine_urls: Callable[[], Sequence[str]],
-        engine_api_key: str | None,
+        engine_api_key: EngineKeys | str | None,
     ) -> None:
         # True during the first attempt to load the tokenizer.
         self.loading = False
