@@ -58,8 +58,8 @@ def test_after_a_crowded_run_every_index_is_exact_and_nothing_is_left_in_flight(
     end = cluster.clock.now + 3
     cluster.clock.run(lambda: cluster.clock.now > end)
     assert (summary.requests, summary.failed) == (200, 0)
-    for core, _ in cluster.routers:
-        assert (core.ledger.open_leases, bool(core.ledger.promises)) == (0, False)
+    for core in cluster.routers:
+        assert (core.in_flight.open_leases, bool(core.in_flight.pending)) == (0, False)
         for target in core.fleet.targets():
             assert (target.routing, target.load.used_blocks) == ("exact", 0)
         # A heartbeat's digest that differed from the index would have caused another.

@@ -1,8 +1,7 @@
 from kvroute_common import wire
-from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.workers.dns_members import DnsMembers
-from kvroute_router.workers.fleet import Fleet
 from support.pool import Pool, Sidecar, tokens
 
 PROMPT = tokens(160)
@@ -14,7 +13,7 @@ def probe(pool, name, state, times=1):
 
 
 def listed_pool(*hosts):
-    pool = Pool(0, fleet=Fleet(Metrics(), models=["m"], listing=DnsMembers("vllm")))
+    pool = Pool(0, core={"models": ["m"], "members": DnsMembers("vllm")})
     pool.fleet.listing.update(hosts, 8000)
     pool.fleet.on_listing_changed(pool.now)
     return pool
@@ -66,13 +65,13 @@ def test_a_worker_that_answers_nothing_is_forgotten_with_its_blocks():
 
 def test_a_lease_that_outlives_its_worker_does_not_touch_the_next_one():
     pool = Pool(1)
-    lease = pool.lease(PROMPT)
+    routed = pool.submit(PROMPT)
     pool.sidecars.pop("w0").send(wire.Goodbye("w0"))
     pool.advance(1)
     pool.add("next")
-    lease.end(Outcome.OK, pool.now)
+    routed.end(Outcome.OK, pool.now)
     assert pool.described("next")["active_requests"] == 0
-    assert pool.ledger.open_leases == 0
+    assert pool.core.in_flight.open_leases == 0
 
 
 def test_a_sidecar_that_is_back_at_once_under_a_new_name_leaves_no_second_worker():
@@ -117,14 +116,14 @@ def test_ejection_never_empties_the_pool():
 
 def test_a_worker_found_by_dns_merges_with_its_sidecar():
     pool = listed_pool("10.0.0.1")
-    assert pool.submit(PROMPT).status == 503
+    assert pool.submit(PROMPT).refusal.status == 503
     probe(pool, "10.0.0.1:8000", "ready")
-    lease = pool.lease(PROMPT)
+    routed = pool.submit(PROMPT)
     pool.add("pod-a", url="http://10.0.0.1:8000")
     pool.fleet.on_listing_changed(pool.now)
     assert list(pool.fleet.workers) == ["pod-a"]
     assert pool.described("pod-a")["active_requests"] == 1
-    assert lease.worker.id == "pod-a"
+    assert routed.lease.worker.id == "pod-a"
 
 
 def test_an_address_that_dns_does_not_list_gets_no_prompts():

@@ -162,7 +162,7 @@ async def test_an_sglang_stream_outlives_its_prefill_worker(proxy):
     async with proxy.http.post("/v1/chat/completions", json=STREAM) as response:
         await until(lambda: prefill.calls, "the prefill side to start")
         await prefill.close()
-        await until(lambda: proxy.core.ledger.open_leases == 1, "the prefill lease to end")
+        await until(lambda: proxy.core.in_flight.open_leases == 1, "the prefill lease to end")
         decode.calls[0].end(DONE)
         assert await response.read() == chat_event("a") + DONE
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvroute_router.prompts import PromptEncoder
-from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.routed import RoutedRequest
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
 from support.waiting import until
@@ -23,9 +23,9 @@ ODD_BODY = (
 
 @pytest.fixture
 def usages(monkeypatch):
-    """What leases were told: prompt, cached and output tokens."""
-    seen, usage = [], Lease.usage
-    monkeypatch.setattr(Lease, "usage", lambda lease, *n: (seen.append(n), usage(lease, *n)))
+    """What was reported: prompt, cached and output tokens."""
+    seen, usage = [], RoutedRequest.usage
+    monkeypatch.setattr(RoutedRequest, "usage", lambda *n: (seen.append(n[2:]), usage(*n)))
     return seen
 
 

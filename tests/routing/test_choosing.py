@@ -48,8 +48,8 @@ def test_load_that_bypasses_the_routers_is_seen_and_our_own_is_not_counted_twice
     pool = Pool(2, "least-loaded")
     pool["w0"].load = wire.Load(running_requests=5, waiting_requests=2)
     pool.advance(1.1)
-    leases = [pool.lease(tokens(64, seed)) for seed in range(6)]
-    assert {lease.worker.id for lease in leases} == {"w1"}
+    running = [pool.submit(tokens(64, seed)) for seed in range(6)]
+    assert {each.lease.worker.id for each in running} == {"w1"}
     pool["w1"].load = wire.Load(running_requests=6)
     pool.advance(1.1)
     assert pool.candidates(PROMPT, "active_requests") == {"w0": 7, "w1": 6}
@@ -79,7 +79,7 @@ class NotANumber(Policy):
 @pytest.mark.parametrize("policy", [Raises(), NotANumber()])
 def test_a_failing_policy_falls_back_on_load_and_says_so(policy):
     pool = Pool(2, policy)
-    assert {pool.lease(PROMPT).worker.id for _ in range(2)} == {"w0", "w1"}
+    assert {pool.submit(PROMPT).lease.worker.id for _ in range(2)} == {"w0", "w1"}
     assert pool.metric("fallbacks_total", reason="scoring_failed") == 2
 
 
@@ -96,7 +96,7 @@ def test_a_policy_whose_hooks_fail_costs_no_request_and_leaks_nothing(caplog):
         pool.run(PROMPT)
     pool.advance(1.1)
     assert pool.metric("requests_total", outcome="ok", phase="both") == 2
-    assert not pool.ledger.open_leases and not pool.ledger.promises
+    assert not pool.core.in_flight.open_leases and not pool.core.in_flight.pending
     assert caplog.text.count("the policy failed") == 1
 
 
@@ -121,13 +121,13 @@ def test_a_policy_can_come_from_an_entry_point(tmp_path, monkeypatch):
 
 def test_a_session_binds_on_success_and_expires():
     pool = Pool(8, "round-robin", session_seconds=5)
-    failed = pool.lease(tokens(64), session_id="s")
+    failed = pool.submit(tokens(64), session_id="s")
     failed.end(Outcome.FAILED, pool.now)
     home = pool.run(tokens(64), session_id="s")
-    assert home != failed.worker.id
+    assert home != failed.lease.worker.id
     assert {pool.run(tokens(64, seed), session_id="s") for seed in range(10)} == {home}
     pool.advance(5.5)
-    assert len(pool.ledger.sessions) == 0
+    assert len(pool.core.sessions) == 0
     assert pool.run(tokens(64), session_id="s") != home
 
 
@@ -137,17 +137,17 @@ def test_a_session_leaves_a_worker_that_is_gone_or_overloaded():
     pool.sidecars.pop(home).send(wire.Goodbye(home))
     second = pool.run(tokens(64), session_id="s")
     assert second != home
-    open_leases = [pool.lease(tokens(8, seed), session_id="s") for seed in range(30)]
-    assert {lease.worker.id for lease in open_leases[:10]} == {second}
-    assert open_leases[-1].worker.id != second
+    running = [pool.submit(tokens(8, seed), session_id="s") for seed in range(30)]
+    assert {each.lease.worker.id for each in running[:10]} == {second}
+    assert running[-1].lease.worker.id != second
 
 
 def test_a_stored_response_is_followed_however_busy_its_worker_is():
     pool = Pool(3)
-    lease = pool.lease(tokens(64))
-    lease.stored_response("resp_1", pool.now)
-    followers = [pool.lease(tokens(8, seed), previous_response_id="resp_1") for seed in range(40)]
-    assert {follower.worker for follower in followers} == {lease.worker}
+    routed = pool.submit(tokens(64))
+    routed.stored_response(routed.lease, "resp_1", pool.now)
+    followers = [pool.submit(tokens(8, seed), previous_response_id="resp_1") for seed in range(40)]
+    assert {follower.lease.worker for follower in followers} == {routed.lease.worker}
 
 
 @pytest.mark.parametrize(("engine", "skips"), [("vllm", True), ("trtllm", True), ("sglang", False)])
@@ -160,4 +160,4 @@ def test_prefill_is_skipped_or_done_without_only_where_the_engine_allows(engine,
     assert (pool.submit(tokens(64, 1), may_split=True).prefill is None) == skips
     prefiller.send(wire.Goodbye("p"))
     alone = pool.submit(tokens(2048, 2), may_split=True)
-    assert alone.lease.worker.id == "d" if skips else alone.status == 503
+    assert alone.lease.worker.id == "d" if skips else alone.refusal.status == 503

@@ -7,18 +7,18 @@ from support.pool import Pool, Sidecar, tokens
 
 
 def reason(pool, verdict="unknown", is_bus_connected=True):
-    return diagnose(pool.ledger, verdict, is_bus_connected, pool.now).reason
+    return diagnose(pool.core, verdict, is_bus_connected, pool.now).reason
 
 
 def traffic(pool, seeds, engine_tokens=lambda ours: ours, usage=None):
     for seed in seeds:
         ours = tokens(100, seed)
-        lease = pool.lease(ours)
+        routed = pool.submit(ours)
         if theirs := engine_tokens(ours):
-            pool[lease.worker.id].store(theirs)
+            pool[routed.lease.worker.id].store(theirs)
         if usage:
-            lease.usage(*usage)
-        lease.end(Outcome.OK, pool.now)
+            routed.usage(routed.lease, *usage)
+        routed.end(Outcome.OK, pool.now)
         pool.advance(0.5)
     pool.advance(1.1)
 
@@ -27,7 +27,7 @@ def test_agreeing_traffic_is_healthy():
     pool = Pool(2)
     traffic(pool, range(10), usage=(100, 0, 5))
     assert reason(pool) == "Exact"
-    assert set(pool.ledger.self_check.agreement().values()) == {1.0}
+    assert set(pool.core.self_check.agreement().values()) == {1.0}
     assert pool.metric("self_checks_total", check="cached_tokens", result="agree") == 10
 
 
@@ -102,9 +102,9 @@ def test_a_reservation_lasts_while_it_is_renewed_and_no_longer():
     pool = Pool(1)
     reservations = Reservations(10)
     kept, abandoned = (reservations.add(pool.submit(tokens(64)), 0) for _ in range(2))
-    assert reservations.first_token(kept, 8)
+    assert reservations.renew(kept, 8)
     reservations.expire(11)
-    assert not reservations.free(abandoned, Outcome.OK, 11)
-    assert pool.ledger.open_leases == 1
-    assert reservations.free(kept, Outcome.OK, 12)
-    assert pool.ledger.open_leases == 0
+    assert not reservations.take(abandoned)
+    assert pool.core.in_flight.open_leases == 1
+    reservations.take(kept).end(Outcome.OK, 12)
+    assert pool.core.in_flight.open_leases == 0

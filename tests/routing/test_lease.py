@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_router.base.metrics import Outcome
-from kvroute_router.routing.core import Assignment
 from kvroute_router.workers import loads
 from support.pool import Pool, tokens
 
@@ -17,11 +16,11 @@ def figure(pool, which):
 def test_prefill_is_charged_at_once_and_released_at_the_first_token():
     pool = Pool(1)
     pool["w0"].store(PROMPT[:160])
-    lease = pool.lease(PROMPT)
+    routed = pool.submit(PROMPT)
     assert figure(pool, loads.PREFILL_TOKENS) == 840
     pool.advance(3600)
     assert figure(pool, loads.PREFILL_TOKENS) == 840
-    lease.first_token(pool.now)
+    routed.first_token(pool.now)
     assert figure(pool, loads.PREFILL_TOKENS) == 0
     assert figure(pool, loads.ACTIVE_REQUESTS) == 1
 
@@ -29,7 +28,7 @@ def test_prefill_is_charged_at_once_and_released_at_the_first_token():
 @pytest.mark.parametrize("is_reported", [True, False])
 def test_without_a_stream_prefill_ends_at_the_last_block_or_the_estimate(is_reported):
     pool = Pool(1)
-    pool.lease(PROMPT, is_streaming=False)
+    pool.submit(PROMPT, is_streaming=False)
     pool["w0"].store(PROMPT[:500])
     assert figure(pool, loads.PREFILL_TOKENS) == 1000
     if is_reported:
@@ -42,10 +41,10 @@ def test_without_a_stream_prefill_ends_at_the_last_block_or_the_estimate(is_repo
 
 def test_context_grows_and_latency_is_sampled_at_block_boundaries():
     pool = Pool(1)
-    lease = pool.lease(PROMPT)
-    lease.first_token(0)
+    routed = pool.submit(PROMPT)
+    routed.first_token(0)
     for total in range(2, 41):
-        lease.output(total, (total - 1) * 0.025)
+        routed.output(total, (total - 1) * 0.025)
     assert figure(pool, loads.CONTEXT_TOKENS) == 1040
     assert pool.metric("inter_token_seconds_count", phase="both") == 3
     assert pool.metric("inter_token_seconds_sum", phase="both") == pytest.approx(3 * 0.025)
@@ -53,7 +52,7 @@ def test_context_grows_and_latency_is_sampled_at_block_boundaries():
 
 def test_context_weighs_less_near_the_expected_length():
     pool = Pool(1)
-    pool.lease(PROMPT, expected_tokens=32).output(24, pool.now)
+    pool.submit(PROMPT, expected_tokens=32).output(24, pool.now)
     assert figure(pool, loads.CONTEXT_TOKENS) == 1024 / 4
 
 
@@ -63,7 +62,7 @@ def test_a_promise_ends_when_reported_or_a_second_after_the_lease_or_at_a_failur
     def promised():
         return pool.candidates(PROMPT[:800], "reusable_tokens")["w0"]
 
-    pool.lease(PROMPT).end(Outcome.FAILED, pool.now)
+    pool.submit(PROMPT).end(Outcome.FAILED, pool.now)
     assert promised() == 0
 
     pool.run(PROMPT)
@@ -73,7 +72,7 @@ def test_a_promise_ends_when_reported_or_a_second_after_the_lease_or_at_a_failur
     pool.advance(0.2)
     assert promised() == 0
 
-    pool.lease(PROMPT)
+    pool.submit(PROMPT)
     pool["w0"].store(PROMPT)
     pool["w0"].change(removed=pool["w0"].hashes(PROMPT))
     assert promised() == 0
@@ -81,12 +80,12 @@ def test_a_promise_ends_when_reported_or_a_second_after_the_lease_or_at_a_failur
 
 def test_a_retried_request_is_counted_once_and_an_empty_output_is_no_sample():
     pool = Pool(2)
-    first = pool.lease(PROMPT)
-    first.end(Outcome.RETRIED, pool.now, worker_failed=True)
-    second = pool.core.submit(first.request, pool.now, None).lease
-    assert second.worker is not first.worker
-    second.end(Outcome.OK, pool.now)
-    second.end(Outcome.FAILED, pool.now)
+    routed = pool.submit(PROMPT)
+    first = routed.lease
+    assert routed.fail(first, True, pool.now)
+    assert routed.lease.worker is not first.worker
+    routed.end(Outcome.OK, pool.now)
+    routed.end(Outcome.FAILED, pool.now)
     assert pool.metric("requests_total", outcome="ok", phase="both") == 1
     assert pool.metric("requests_total", outcome="failed", phase="both") == 0
     assert pool.metric("input_tokens_count", phase="both") == 1
@@ -95,21 +94,24 @@ def test_a_retried_request_is_counted_once_and_an_empty_output_is_no_sample():
 
 def test_the_usage_of_a_request_that_ran_for_hours_is_too_old_to_count():
     pool = Pool(1)
-    old = pool.lease(PROMPT)
+    old = pool.submit(PROMPT)
     pool.now += 6 * 3600
-    pool.lease(PROMPT[:100]).usage(100, 50, 1)
-    old.usage(1000, 0, 1)
-    assert pool.ledger.traffic.reported_hit_rate.value == 0.5
+    new = pool.submit(PROMPT[:100])
+    new.usage(new.lease, 100, 50, 1)
+    old.usage(old.lease, 1000, 0, 1)
+    assert pool.core.traffic.reported_hit_rate.value == 0.5
 
 
 def test_a_request_that_reaches_no_engine_is_a_failure():
     pool = Pool(0)
-    assert pool.submit(PROMPT).status == 503
+    assert pool.submit(PROMPT).refusal.status == 503
     assert pool.metric("requests_total", outcome="failed", phase="both") == 1
     assert pool.metric("requests_total", outcome="ok", phase="both") == 0
 
 
-STEPS = st.sampled_from(["submit", "first", "output", "stored", "wait", "withdraw", *Outcome])
+STEPS = st.sampled_from(
+    ["submit", "first", "output", "stored", "wait", "withdraw", "fail", "handed", *Outcome]
+)
 
 
 @given(st.lists(st.tuples(STEPS, st.integers(0, 7)), max_size=60), st.booleans())
@@ -120,16 +122,13 @@ def test_any_order_of_calls_leaves_nothing_charged(steps, is_split):
         pool.add("d", role="decode")
     results = []
 
-    def leases():
-        assigned = [r for r in results + pool.released if isinstance(r, Assignment)]
-        return [lease for pair in assigned for lease in pair if lease]
-
     def withdraw_all():
-        for ticket in list(pool.core.queue.in_order(pool.now)):
-            pool.core.withdraw(ticket)
+        for routed in results:
+            if routed.entry:
+                routed.end(Outcome.CANCELLED, pool.now)
 
     for step, number in steps:
-        lease = leases()[number % len(leases())] if leases() else None
+        routed = results[number % len(results)] if results else None
         if step == "submit":
             fields = {"is_streaming": number % 2, "may_split": True, "expected_tokens": number}
             results.append(pool.submit(tokens(400 + 100 * number, number % 3), **fields))
@@ -139,17 +138,21 @@ def test_any_order_of_calls_leaves_nothing_charged(steps, is_split):
             pool["w0"].store(tokens(1200, number % 3))
         elif step == "withdraw":
             withdraw_all()
-        elif lease and step == "first":
-            lease.first_token(pool.now)
-        elif lease and step == "output":
-            lease.output(20 * number, pool.now)
-        elif lease:
-            lease.end(step, pool.now)
+        elif routed and step == "first":
+            routed.first_token(pool.now)
+        elif routed and step == "output":
+            routed.output(20 * number, pool.now)
+        elif routed and step == "handed":
+            routed.end_prefill(Outcome.OK, pool.now)
+        elif routed and step == "fail":
+            routed.fail((routed.lease, routed.prefill, None)[number % 3], number < 6, pool.now)
+        elif routed:
+            routed.end(step, pool.now)
     withdraw_all()
-    for lease in leases():
-        lease.end(Outcome.OK, pool.now)
+    for routed in results:
+        routed.end(Outcome.OK, pool.now)
     pool.advance(1.1)
     charges = [loads.ACTIVE_REQUESTS, loads.PREFILL_TOKENS, loads.CONTEXT_TOKENS, loads.HELD_TOKENS]
     assert not pool.fleet.loads.values[charges].any()
-    assert pool.ledger.open_leases == 0
-    assert not pool.ledger.promises
+    assert pool.core.in_flight.open_leases == 0
+    assert not pool.core.in_flight.pending

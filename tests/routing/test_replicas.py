@@ -5,7 +5,6 @@ from kvroute_common.hashing import pack_hashes
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.routing.state import bindings, replicas
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
-from kvroute_router.routing.state.replicas import Replicas
 from support.pool import Pool, tokens
 
 PROMPT = tokens(4096)
@@ -13,8 +12,10 @@ PROMPT = tokens(4096)
 
 class Pair:
     def __init__(self):
-        self.a, self.b = Pool(4, seed=1), Pool(4, seed=2)
-        self.of_a, self.of_b = Replicas("a", self.a.ledger), Replicas("b", self.b.ledger)
+        self.a, self.b = (
+            Pool(4, seed=n, core={"router_id": name}) for n, name in ((1, "a"), (2, "b"))
+        )
+        self.of_a, self.of_b = self.a.core.replicas, self.b.core.replicas
         self.exchange(1)
 
     def exchange(self, seconds=0.02, is_lost=False):
@@ -28,26 +29,26 @@ class Pair:
 
 def test_load_and_promises_reach_the_other_router():
     pair = Pair()
-    home = pair.a.lease(PROMPT).worker.id
+    home = pair.a.submit(PROMPT).lease.worker.id
     pair.exchange()
     assert pair.b.described(home)["queued_prefill_tokens"] == 4096
-    assert pair.b.lease(PROMPT + tokens(50, 1)).worker.id == home
+    assert pair.b.submit(PROMPT + tokens(50, 1)).lease.worker.id == home
     pair.exchange()
     assert pair.a.described(home)["active_requests"] == 2
 
 
 def burst(pair, seed):
     """Both routers place two prompts before either hears of the other's. Returns the workers."""
-    leases = [
-        pool.lease(tokens(4096, 4 * seed + number))
+    running = [
+        pool.submit(tokens(4096, 4 * seed + number))
         for number, pool in enumerate((pair.a, pair.a, pair.b, pair.b))
     ]
     pair.of_b.on_message(pair.of_a.share(pair.a.now), pair.a.now)
     pair.of_a.on_message(pair.of_b.share(pair.b.now), pair.b.now)
-    for lease in leases:
-        lease.end(Outcome.OK, pair.a.now)
+    for routed in running:
+        routed.end(Outcome.OK, pair.a.now)
     pair.exchange(0.5)
-    return {lease.worker.id for lease in leases}
+    return {routed.lease.worker.id for routed in running}
 
 
 def test_after_one_burst_routers_keep_out_of_each_others_way():
@@ -66,26 +67,26 @@ def test_once_bursts_are_over_a_router_uses_every_worker_again():
 def test_a_burst_of_news_goes_at_once_and_a_flood_is_paced():
     pair, sent = Pair(), 0
     for seed in range(100):
-        pair.a.lease(tokens(8, seed))
+        pair.a.submit(tokens(8, seed))
         sent += pair.of_a.share(pair.a.now) is not None
     assert replicas.BURST_SHARES // 2 < sent <= replicas.BURST_SHARES + 1
 
 
 def test_a_lost_share_heals():
     pair = Pair()
-    lease = pair.a.lease(PROMPT)
+    routed = pair.a.submit(PROMPT)
     pair.exchange()
-    lease.end(Outcome.FAILED, pair.a.now)
+    routed.end(Outcome.FAILED, pair.a.now)
     pair.exchange(is_lost=True)
-    assert pair.b.described(lease.worker.id)["active_requests"] == 1
+    assert pair.b.described(routed.lease.worker.id)["active_requests"] == 1
     pair.exchange(1.1)
-    assert pair.b.described(lease.worker.id)["active_requests"] == 0
-    assert not pair.b.ledger.promises
+    assert pair.b.described(routed.lease.worker.id)["active_requests"] == 0
+    assert not pair.b.core.in_flight.pending
 
 
 def test_a_live_routers_load_never_expires_and_a_dead_ones_does():
     pair = Pair()
-    home = pair.a.lease(PROMPT).worker.id
+    home = pair.a.submit(PROMPT).lease.worker.id
     pair.exchange(60)
     assert pair.b.described(home)["active_requests"] == 1
     pair.exchange(5, is_lost=True)

@@ -19,7 +19,7 @@ def test_plain_costs_equal_the_sum_of_the_terms(columns, earlier_uses, unseen_to
     pool, prompt = Pool(len(columns)), tokens(640)
     for _ in range(earlier_uses):
         pool.run(prompt[:320])
-    contention = pool.ledger.contention
+    contention = pool.core.unseen
     contention.take_seat("a", ["b"])
     contention.on_others_prefill(unseen_tokens * earlier_uses, pool.now)
     pool.fleet.loads.values[:, : len(columns)] = np.array(columns).T

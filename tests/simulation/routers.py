@@ -1,19 +1,16 @@
-"""One life of a router: the real fleet, dispatcher and replica sharing, and a stand-in proxy."""
+"""One life of a router: the real routing core, and a stand-in proxy."""
 
 import random
 from collections import Counter
 
 from kvroute_common.hashing import pack_tokens
-from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt
-from kvroute_router.base.refusals import Refusal
-from kvroute_router.routing.core import Assignment, RoutingCore
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
-from kvroute_router.routing.state.replicas import Replicas
 from kvroute_router.workers import loads, snapshots
-from kvroute_router.workers.fleet import Fleet
 
 # Five times slower than a live router, which saves time and can only delay recovery.
 TICK_SECONDS = 0.1
@@ -25,12 +22,12 @@ class Router:
     def __init__(self, world, name):
         self.world, self.name, self.clock, self.rng = world, name, world.clock, world.rng
         rng = random.Random(self.rng.getrandbits(64))
-        self.fleet = Fleet(Metrics(), rng)
         settings = RoutingSettings(saturation_tokens=self.rng.choice([30, 8192]))
-        self.core = RoutingCore(self.fleet, load_policy("kv"), settings, rng)
-        self.replicas = Replicas(f"{name}-{rng.getrandbits(32)}", self.core.ledger)
+        router_id = f"{name}-{rng.getrandbits(32)}"
+        self.core = RoutingCore(load_policy("kv"), settings, router_id=router_id, rng=rng)
+        self.fleet = self.core.fleet
         self.is_alive = True
-        self.open_leases = set()
+        self.running = set()
         self.tally = Counter()
         self._tick(0)
 
@@ -39,7 +36,7 @@ class Router:
         self._fetch_snapshots()
 
     def on_share(self, payload):
-        self.replicas.on_message(payload, self.clock.now)
+        self.core.on_replica_message(payload, self.clock.now)
 
     def serve(self, tokens, salt):
         request = RouteRequest(
@@ -54,10 +51,10 @@ class Router:
 
     def check_books(self):
         """Call once every request has ended, and every replica's load has had time to expire."""
-        ledger, table = self.core.ledger, self.fleet.loads.values
-        assert not self.open_leases and not self.core.queue, "a request never ended"
-        assert ledger.open_leases == 0, f"{ledger.open_leases} leases are still charged"
-        assert not ledger.awaited, "a promise outlived its lease"
+        in_flight, table = self.core.in_flight, self.fleet.loads.values
+        assert not self.running and not self.core.queue, "a request never ended"
+        assert in_flight.open_leases == 0, f"{in_flight.open_leases} leases are still charged"
+        assert not in_flight.awaited, "a promise outlived its lease"
         for target in self.fleet.targets():
             own = target.own_requests, target.own_prefill_tokens, target.own_context_tokens
             shared = table[[loads.PREFILL_TOKENS, loads.HELD_TOKENS], target.slot]
@@ -71,9 +68,9 @@ class Router:
             return
         now = self.clock.now
         self.core.tick(now)
-        assert self.core.ledger.open_leases == len(self.open_leases), "a lease is miscounted"
+        assert self.core.in_flight.open_leases == len(self.running), "a lease is miscounted"
         self._fetch_snapshots()
-        if share := self.replicas.share(now):
+        if share := self.core.replicas.share(now):
             self.world.share(self, share)
         if number % PROBE_TICKS == 0:
             self.fleet.sweep()
@@ -99,41 +96,42 @@ class Router:
         self.clock.after(snapshots.TIMEOUT_SECONDS, on_reply, None)
 
     def _submit(self, request, tokens):
-        def on_decision(decision):
-            if isinstance(decision, Assignment):
-                self.open_leases.add(decision.lease)
-                self.clock.after(self.rng.uniform(0, 0.05), self._prefill, decision.lease, tokens)
+        def on_decision(routed):
+            if routed.lease:
+                self.running.add(routed)
+                self.tally["leases"] += 1
+                self.clock.after(self.rng.uniform(0, 0.05), self._prefill, routed, tokens)
 
-        decision = self.core.submit(request, self.clock.now, on_decision)
-        if isinstance(decision, Assignment | Refusal):
-            on_decision(decision)
-        else:
-            self.clock.after(self.rng.uniform(0, 0.2), self.core.withdraw, decision)
+        routed = self.core.submit(request, self.clock.now, on_decision)
+        if routed.entry:
+            self.clock.after(self.rng.uniform(0, 0.2), self._leave_queue, routed)
 
-    def _prefill(self, lease, tokens):
+    def _leave_queue(self, routed):
+        if routed.entry:
+            routed.end(Outcome.CANCELLED, self.clock.now)
+
+    def _prefill(self, routed, tokens):
         if not self.is_alive:
             return
-        now, request, worker = self.clock.now, lease.request, self.world.workers[lease.worker.id]
+        now, request, lease = self.clock.now, routed.request, routed.lease
+        worker = self.world.workers[lease.worker.id]
         if not worker.ranks or self.rng.random() < 0.03:
-            retries = len(request.failed_workers) + 1 < MAX_ATTEMPTS and self.rng.random() < 0.9
-            self._end(lease, Outcome.RETRIED if retries else Outcome.FAILED, worker_failed=True)
-            if retries:
-                self._submit(request, tokens)
+            self.running.remove(routed)
+            routed.fail(lease, routed.attempts < MAX_ATTEMPTS and self.rng.random() < 0.9, now)
             return
-        lease.accepted(now)
+        routed.accepted(lease, now)
         self.world.run(worker, lease.target.rank, tokens, request.cache_salt)
         if request.is_streaming and self.rng.random() < 0.9:
-            lease.first_token(now)
-            lease.output(self.rng.randrange(1, 40), now)
+            routed.first_token(now)
+            routed.output(self.rng.randrange(1, 40), now)
         outcome = self.rng.choice([Outcome.OK, Outcome.OK, Outcome.CANCELLED, Outcome.FAILED])
-        self.clock.after(self.rng.uniform(0, 0.5), self._end, lease, outcome)
+        self.clock.after(self.rng.uniform(0, 0.5), self._end, routed, outcome)
 
-    def _end(self, lease, outcome, worker_failed=False):
+    def _end(self, routed, outcome):
         if not self.is_alive:
             return
-        self.tally["leases"] += lease in self.open_leases
-        self.open_leases.discard(lease)
-        lease.end(outcome, self.clock.now, worker_failed)
+        self.running.discard(routed)
+        routed.end(outcome, self.clock.now)
         if self.rng.random() < 0.2:
-            # A client that leaves just as its request ends ends the lease a second time.
-            self.clock.after(self.rng.uniform(0, 0.1), self._end, lease, Outcome.CANCELLED)
+            # A client that leaves just as its request ends ends it a second time.
+            self.clock.after(self.rng.uniform(0, 0.1), self._end, routed, Outcome.CANCELLED)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.routed import RoutedRequest
 from kvroute_router.workers.cache_copy import CacheCopy
 from kvroute_sidecar import sequencer
 from kvroute_sidecar.batcher import Batcher
@@ -36,9 +36,10 @@ def test_a_seed_reproduces_every_message(seed):
     assert first.seen == second.seen
 
 
-def end_without_remembering(lease, *arguments, end=Lease.end):
-    lease.is_ended = False
-    end(lease, *arguments)
+def end_without_remembering(routed, *arguments, end=RoutedRequest.end):
+    if routed.lease:
+        routed.lease.is_ended = False
+    end(routed, *arguments)
 
 
 def doubt_but_keep_claiming(cache, cause):
@@ -52,7 +53,7 @@ BREAKS = {
     "an unfilled gap is not reported": (RankCache, "doubt", lambda cache, cause: cache._empty()),
     "a clear is not published": (Batcher, "clear", lambda batcher: None),
     "routers ignore heartbeats": (CacheCopy, "on_heartbeat", lambda copy, state: None),
-    "a lease is freed twice": (Lease, "end", end_without_remembering),
+    "a lease is freed twice": (RoutedRequest, "end", end_without_remembering),
 }
 
 

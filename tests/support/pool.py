@@ -1,4 +1,4 @@
-"""A fleet and a dispatcher in virtual time, fed by scripted sidecars."""
+"""A routing core in virtual time, fed by scripted sidecars."""
 
 import random
 from functools import reduce
@@ -7,7 +7,7 @@ from operator import xor
 from kvroute_common import wire
 from kvroute_common.hashing import chain, pack_hashes, pack_tokens, unpack_hashes
 from kvroute_common.wire import Tier
-from kvroute_router.base.metrics import Metrics, Outcome
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt
 from kvroute_router.prompts.builtin import WORDS
 from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
@@ -15,7 +15,6 @@ from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.settings import RoutingSettings
 from kvroute_router.routing.status import describe_target
-from kvroute_router.workers.fleet import Fleet
 
 
 def tokens(count, seed=0):
@@ -66,14 +65,13 @@ class Sidecar:
 
 
 class Pool:
-    def __init__(self, workers=3, policy="kv", seed=0, fleet=None, **settings):
+    def __init__(self, workers=3, policy="kv", seed=0, core=None, **settings):
         self.now = 100.0
-        self.fleet = fleet or Fleet(Metrics(), random.Random(seed))
         policy = load_policy(policy) if isinstance(policy, str) else policy
         self.core = RoutingCore(
-            self.fleet, policy, RoutingSettings(**settings), random.Random(seed)
+            policy, RoutingSettings(**settings), rng=random.Random(seed), **(core or {})
         )
-        self.ledger = self.core.ledger
+        self.fleet = self.core.fleet
         self.sidecars = {}
         self.released = []
         self._beat_at = self.now
@@ -110,17 +108,24 @@ class Pool:
         return RouteRequest(arrived_at=self.now, prompts=[prompt], **{"model": "m", **fields})
 
     def submit(self, token_ids, **fields):
-        return self.core.submit(self.request(token_ids, **fields), self.now, self.released.append)
+        """A request that has to wait is added to `released` when it is decided."""
+        submitted = []
 
-    def lease(self, token_ids, **fields):
-        return self.submit(token_ids, **fields).lease
+        def on_decision(routed):
+            self.released.extend(submitted)
+            submitted.clear()
+
+        routed = self.core.submit(self.request(token_ids, **fields), self.now, on_decision)
+        if routed.entry:
+            submitted.append(routed)
+        return routed
 
     def run(self, token_ids, **fields):
         """A whole successful request, whose engine says nothing. Returns the worker's name."""
-        lease = self.lease(token_ids, **fields)
-        lease.first_token(self.now)
-        lease.end(Outcome.OK, self.now)
-        return lease.worker.id
+        routed = self.submit(token_ids, **fields)
+        routed.first_token(self.now)
+        routed.end(Outcome.OK, self.now)
+        return routed.lease.worker.id
 
     def candidates(self, token_ids, figure="cached_tokens", **fields):
         plan = self.core.preview(self.request(token_ids, **fields), self.now)

@@ -8,14 +8,17 @@ import aiohttp
 import msgspec
 import numpy as np
 
+from kvroute_common.bus.memory import MemoryBus
 from kvroute_common.wire import Heartbeat, RankState
-from kvroute_router.base.metrics import Metrics
-from kvroute_router.prompts.service import PromptService
+from kvroute_router.models.pool import ModelPool
+from kvroute_router.models.settings import PoolSettings
+from kvroute_router.models.table import ModelTable
 from kvroute_router.proxy.server import PublicServer
 from kvroute_router.proxy.settings import ProxySettings
-from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
+from kvroute_router.requests.director import Director
+from kvroute_router.routing.core import TICK_SECONDS
 from kvroute_router.routing.policies import Policy, load_policy
-from kvroute_router.workers.fleet import Fleet
+from kvroute_router.routing.settings import RoutingSettings
 from support.scripted import ScriptedEngine, answer
 from support.waiting import until
 
@@ -40,14 +43,14 @@ class Proxied(AsyncExitStack):
         self.heartbeats = {}
 
     async def start(self, *scripts, policy=None, routing=None, **settings):
-        self.fleet = Fleet(Metrics())
         policy = load_policy(policy) if policy else InOrder()
-        self.core = RoutingCore(self.fleet, policy, routing)
-        self.prompts = PromptService("builtin", None, list, None)
+        chosen = PoolSettings(tokenizer="builtin", routing=routing or RoutingSettings())
+        pool = ModelPool(chosen, policy, MemoryBus(), "router")
+        self.core, self.fleet, self.prompts = pool.core, pool.core.fleet, pool.prompts
         await self.prompts.start()
         self.push_async_callback(self.prompts.close)
         self.server = PublicServer(
-            ProxySettings(**{"drain_seconds": 0, **settings}), self.core, self.prompts
+            ProxySettings(**{"drain_seconds": 0, **settings}), Director(ModelTable([pool]))
         )
         self.port = await self.server.start("127.0.0.1", 0)
         self.push_async_callback(self.server.close)
@@ -106,7 +109,7 @@ class Proxied(AsyncExitStack):
     async def outcomes(self):
         """Waits until nothing is in flight. Returns how the requests so far were counted."""
         await until(
-            lambda: not self.core.ledger.open_leases and not self.core.queue,
+            lambda: not self.core.in_flight.open_leases and not self.core.queue,
             "every lease to end",
         )
         for target in self.fleet.targets():

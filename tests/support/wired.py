@@ -10,12 +10,10 @@ import msgspec
 from kvroute_common import wire
 from kvroute_common.hashing import pack_tokens
 from kvroute_common.wire import Tier
-from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.prompt import Prompt
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.request import RouteRequest
-from kvroute_router.workers.fleet import Fleet
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.engines.base import Description
@@ -58,8 +56,8 @@ class Wired:
         self.new_sidecar()
 
     def new_router(self):
-        self.fleet = Fleet(Metrics(), random.Random(0))
-        self.router = RoutingCore(self.fleet, load_policy("kv"))
+        self.router = RoutingCore(load_policy("kv"), rng=random.Random(0))
+        self.fleet = self.router.fleet
 
     def new_sidecar(self, checkpoint=None):
         self.core = SidecarCore(self.config, epoch=1 + len(self.sent), now=self.now)

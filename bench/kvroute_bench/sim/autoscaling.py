@@ -26,7 +26,7 @@ class SimAutoscaler:
 
     def poll(self) -> bool:
         now, elasticity = self._clock.now, self._elasticity
-        statuses = [pool_status(router.core, now) for router in self._cluster.routers]
+        statuses = [pool_status(router, now) for router in self._cluster.routers]
         size = len(self._serving) + len(self._loading)
         seen = Observation(now, size, statuses, role=self._role)
         wanted, _, self._history = decide(elasticity.autoscaling, self._history, seen)

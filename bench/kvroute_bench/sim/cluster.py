@@ -1,7 +1,6 @@
 """Real routers and simulated workers, joined by a bus that loses nothing."""
 
 import random
-from typing import NamedTuple
 
 from kvroute_bench.report import Tally
 from kvroute_bench.sim.clock import Clock
@@ -9,19 +8,11 @@ from kvroute_bench.sim.scenario import Scenario
 from kvroute_bench.sim.worker import SimWorker
 from kvroute_common import wire
 from kvroute_mocker.core import EngineConfig
-from kvroute_router.base.metrics import Metrics
 from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import load_policy
-from kvroute_router.routing.state.replicas import Replicas
-from kvroute_router.workers.fleet import Fleet
 
 # Time for the routers to find the workers and each other before the first request.
 SETTLING_S = 2.0
-
-
-class SimRouter(NamedTuple):
-    core: RoutingCore
-    replicas: Replicas
 
 
 class Cluster:
@@ -61,16 +52,14 @@ class Cluster:
         self.tally.expect_worker(worker.id)
         return worker
 
-    def share_load(self, sender: SimRouter) -> None:
+    def share_load(self, sender: RoutingCore) -> None:
         """Call after anything that may have changed the router's leases."""
         if len(self.routers) > 1 and (payload := sender.replicas.share(self.clock.now)):
             self.clock.send(self._deliver_share, payload)
 
-    def _new_router(self, router_id: str) -> SimRouter:
-        fleet = Fleet(Metrics(), self.random)
+    def _new_router(self, router_id: str) -> RoutingCore:
         policy = load_policy(self.scenario.policy)
-        core = RoutingCore(fleet, policy, self.scenario.routing, self.random)
-        return SimRouter(core, Replicas(router_id, core.ledger))
+        return RoutingCore(policy, self.scenario.routing, router_id=router_id, rng=self.random)
 
     def _publish(self, message: wire.WorkerMessage) -> None:
         if isinstance(message, wire.Goodbye):
@@ -80,7 +69,7 @@ class Cluster:
     def _deliver(self, message: wire.WorkerMessage) -> None:
         now = self.clock.now
         for router in self.routers:
-            fleet = router.core.fleet
+            fleet = router.fleet
             fleet.apply(message, now)
             while fleet.snapshots.has_work and (fetches := fleet.snapshots.due(now)):
                 for fetch in fetches:
@@ -90,10 +79,10 @@ class Cluster:
 
     def _deliver_share(self, payload: bytes) -> None:
         for router in self.routers:
-            router.replicas.on_message(payload, self.clock.now)
+            router.on_replica_message(payload, self.clock.now)
 
     def _tick(self) -> bool:
         for router in self.routers:
-            router.core.tick(self.clock.now)
+            router.tick(self.clock.now)
             self.share_load(router)
         return True

@@ -8,11 +8,8 @@ from kvroute_common.hashing import unpack_hashes
 from kvroute_mocker import core as engine
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt
-from kvroute_router.base.refusals import Refusal
-from kvroute_router.routing.core import Decision
-from kvroute_router.routing.lease import Lease
-from kvroute_router.routing.queue import Held
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.routed import RoutedRequest
 
 
 class Flight:
@@ -32,48 +29,46 @@ class Flight:
 
     def start(self) -> None:
         now, scenario = self._clock.now, self._cluster.scenario
-        routed = RouteRequest(
+        request = RouteRequest(
             arrived_at=now,
             prompts=[Prompt(b"", self._request.prompt_tokens, True)],
             is_streaming=scenario.is_streaming,
             may_split=True,
         )
-        routed.use_hashes(scenario.block_size, self._hashes)
-        decision = self._router.core.submit(routed, now, self._on_decision)
-        if not isinstance(decision, Held):
-            self._on_decision(decision)
+        request.use_hashes(scenario.block_size, self._hashes)
+        self._routed = self._router.submit(request, now, self._on_decision)
 
     def on_output(self, request: engine.Request, generated: int) -> None:
-        now = self._clock.now
-        if self._prefill and request.handoff is engine.Handoff.SEND:
+        now, routed = self._clock.now, self._routed
+        if request.handoff is engine.Handoff.SEND:
             self._held_blocks = request
-            self._prefill.end(Outcome.OK, now)
-            self._clock.send(self._submit, self._lease, engine.Handoff.RECEIVE)
+            routed.end_prefill(Outcome.OK, now)
+            self._clock.send(self._submit, engine.Handoff.RECEIVE)
         else:
             if self._ttft_s is None:
                 self._ttft_s = now - self._request.arrival_s
-            if self._cluster.scenario.is_streaming:
-                self._lease.accepted(now)
-                self._lease.first_token(now)
-                self._lease.output(generated, now)
+            if routed.request.is_streaming:
+                routed.first_token(now)
+                routed.output(generated, now)
             if generated >= request.output_tokens:
                 self._finish(self._held_blocks or request, self._ttft_s)
         self._cluster.share_load(self._router)
 
     def on_transferred(self) -> None:
-        assert self._prefill and self._held_blocks
-        self._cluster.workers[self._prefill.worker.id].cancel(self._held_blocks)
+        assert self._routed.prefill and self._held_blocks
+        self._cluster.workers[self._routed.prefill.worker.id].cancel(self._held_blocks)
 
-    def _on_decision(self, decision: Decision) -> None:
-        if isinstance(decision, Refusal):
-            self._fail(decision.message)
+    def _on_decision(self, routed: RoutedRequest) -> None:
+        if routed.refusal:
+            self._fail(routed.refusal.message)
             return
-        self._lease, self._prefill = decision
-        handoff = engine.Handoff.SEND if self._prefill else engine.Handoff.NONE
-        self._clock.send(self._submit, self._prefill or self._lease, handoff)
+        handoff = engine.Handoff.SEND if routed.prefill else engine.Handoff.NONE
+        self._clock.send(self._submit, handoff)
         self._cluster.share_load(self._router)
 
-    def _submit(self, lease: Lease, handoff: engine.Handoff) -> None:
+    def _submit(self, handoff: engine.Handoff) -> None:
+        lease = self._routed.prefill if handoff is engine.Handoff.SEND else self._routed.lease
+        assert lease is not None
         request = engine.Request(
             self._request.prompt_tokens,
             1 if handoff is engine.Handoff.SEND else self._request.output_tokens,
@@ -84,17 +79,18 @@ class Flight:
         try:
             self._cluster.workers[lease.worker.id].submit(request)
         except ValueError:
-            for each in filter(None, (self._lease, self._prefill)):
-                each.end(Outcome.CLIENT_ERROR, self._clock.now)
+            self._routed.end(Outcome.CLIENT_ERROR, self._clock.now)
             if self._held_blocks:
                 self.on_transferred()
             self._fail("The request is too long for a worker's cache.")
 
     def _finish(self, prefilled: engine.Request, ttft_s: float) -> None:
         prompt_tokens, cached_tokens = prefilled.prompt_tokens, prefilled.cached_tokens
-        self._lease.usage(prompt_tokens, cached_tokens, self._request.output_tokens)
-        self._lease.end(Outcome.OK, self._clock.now)
-        prefiller = (self._prefill or self._lease).worker.id
+        routed, lease = self._routed, self._routed.lease
+        assert lease is not None
+        routed.usage(lease, prompt_tokens, cached_tokens, self._request.output_tokens)
+        routed.end(Outcome.OK, self._clock.now)
+        prefiller = (routed.prefill or lease).worker.id
         self._cluster.tally.served(ttft_s, prompt_tokens, cached_tokens, prefiller)
         self._on_done()
 

@@ -18,12 +18,10 @@ from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.refusals import Refusal
 from kvroute_router.prompts.request import CHAT, COMPLETIONS
-from kvroute_router.requests.acquire import acquire
-from kvroute_router.requests.director import Intake
+from kvroute_router.requests.director import Director, Prepared
 from kvroute_router.routing.chooser import Choice
-from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import total
-from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.routed import RoutedRequest
 
 Answer = Callable[[web.Request], Awaitable[dict[str, Any]]]
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -35,9 +33,8 @@ _LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*[\d\]]")
 
 
 class DecisionApi:
-    def __init__(self, core: RoutingCore, intake: Intake, reservations: Reservations) -> None:
-        self._core = core
-        self._intake = intake
+    def __init__(self, director: Director, reservations: Reservations) -> None:
+        self._director = director
         self._reservations = reservations
 
     def routes(self) -> list[web.RouteDef]:
@@ -50,62 +47,67 @@ class DecisionApi:
         ]
 
     async def _route(self, request: web.Request) -> dict[str, Any]:
-        plan = self._core.preview(await self._read(request), time.monotonic())
+        prepared = await self._read(request)
+        plan = prepared.pool.core.preview(prepared.request, time.monotonic())
         if isinstance(plan, Refusal):
             raise ApiError.of(plan)
         answer = _explain(plan.main)
         return {**answer, "prefill": _explain(plan.prefill)} if plan.prefill else answer
 
     async def _reserve(self, request: web.Request) -> dict[str, Any]:
-        route = await self._read(request)
+        prepared = await self._read(request)
         # A gateway sends the request to one worker, and reports the first token if it sees one.
-        route.may_split = False
+        prepared.request.may_split = False
         if self._reservations.is_full:
             raise ApiError.of(_TOO_MANY)
-        decision = await acquire(self._core, route)
-        if isinstance(decision, Refusal):
-            raise ApiError.of(decision)
-        lease = decision.lease
+        routed = await self._director.route(prepared.pool, prepared.request)
+        lease = routed.lease
+        assert lease is not None
         return {
-            "reservation": self._reservations.add(decision, time.monotonic()),
+            "reservation": self._reservations.add(routed, time.monotonic()),
             "expires_in_seconds": self._reservations.lifetime_seconds,
             "worker": lease.worker.id,
             "dp_rank": lease.target.rank,
             "url": lease.worker.url,
-            "prompt_tokens": route.prompt_tokens,
+            "prompt_tokens": lease.prompt_tokens,
             "cached_tokens": lease.cached_tokens,
         }
 
     async def _first_token(self, request: web.Request) -> dict[str, Any]:
-        return _found(self._reservations.first_token(request.match_info["name"], time.monotonic()))
+        now = time.monotonic()
+        _found(self._reservations.renew(request.match_info["name"], now)).first_token(now)
+        return {"ok": True}
 
     async def _renew(self, request: web.Request) -> dict[str, Any]:
-        renewed = self._reservations.renew(request.match_info["name"], time.monotonic())
-        return _found(renewed is not None)
+        _found(self._reservations.renew(request.match_info["name"], time.monotonic()))
+        return {"ok": True}
 
     async def _free(self, request: web.Request) -> dict[str, Any]:
         outcome = request.query.get("outcome", "ok")
         if outcome not in _FINAL_OUTCOMES:
             raise ApiError(400, "invalid_outcome", f"Use one of {', '.join(_FINAL_OUTCOMES)}.")
-        name = request.match_info["name"]
-        return _found(self._reservations.free(name, Outcome(outcome), time.monotonic()))
+        routed = _found(self._reservations.take(request.match_info["name"]))
+        if outcome == Outcome.FAILED:
+            routed.fail(routed.lease, may_retry=False, now=time.monotonic())
+        routed.end(Outcome(outcome), time.monotonic())
+        return {"ok": True}
 
-    async def _read(self, request: web.Request) -> RouteRequest:
+    async def _read(self, request: web.Request) -> Prepared:
         try:
             raw = await request.read()
         except web.HTTPRequestEntityTooLarge:
             message = f"The body is larger than {request.client_max_size} bytes."
             raise ApiError(413, "body_too_large", message) from None
         path, raw = _as_request(request.query.get("path"), raw)
-        route = (await self._intake.admit(path, raw, request.headers)).route
-        if route.fallback_reason == "invalid_request":
+        prepared = await self._director.prepare(path, raw, request.headers)
+        if prepared.request.fallback_reason == "invalid_request":
             message = "The body has no usable messages, prompt or token_ids for this route."
             raise ApiError(400, "invalid_prompt", message)
-        return route
+        return prepared
 
 
 class _Shape(msgspec.Struct):
-    """Left undecoded, because a prompt may be huge and intake decodes it off the event loop."""
+    """Left undecoded, because a prompt may be huge and is decoded off the event loop."""
 
     messages: msgspec.Raw = _NULL
     token_ids: msgspec.Raw = _NULL
@@ -119,7 +121,7 @@ def _as_request(path: str | None, raw: bytes) -> tuple[str, bytes]:
     try:
         shape = msgspec.json.decode(raw, type=_Shape)
     except MALFORMED:
-        # Intake says what is wrong with it.
+        # The director says what is wrong with it.
         return CHAT, raw
     if shape.token_ids == _NULL:
         return path or (COMPLETIONS if shape.messages == _NULL else CHAT), raw
@@ -159,11 +161,11 @@ def _explain(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _found(is_found: bool) -> dict[str, Any]:
-    if not is_found:
+def _found(routed: RoutedRequest | None) -> RoutedRequest:
+    if routed is None:
         message = "This router has no such reservation. It was freed, or has expired."
         raise ApiError(404, "reservation_not_found", message)
-    return {"ok": True}
+    return routed
 
 
 def _as_json(answer: Answer) -> Handler:

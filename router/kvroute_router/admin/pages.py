@@ -13,11 +13,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, genera
 
 from kvroute_common.bus import Bus
 from kvroute_router.admin.gauges import Gauges
-from kvroute_router.config import RouterConfig
-from kvroute_router.models.monitor import Monitor
-from kvroute_router.models.readiness import Readiness
-from kvroute_router.routing.core import RoutingCore
-from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.models.pool import ModelPool
+from kvroute_router.models.table import ModelTable
 from kvroute_router.routing.status import describe_target, worker_statuses
 
 T = TypeVar("T")
@@ -37,25 +34,13 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 class AdminPages:
-    def __init__(
-        self,
-        config: RouterConfig,
-        core: RoutingCore,
-        readiness: Readiness,
-        monitor: Monitor,
-        replicas: Replicas,
-        bus: Bus,
-    ) -> None:
-        self._config = config
-        self._core = core
-        self._fleet = core.fleet
-        self._readiness = readiness
-        self._monitor = monitor
-        self._replicas = replicas
+    def __init__(self, table: ModelTable, bus: Bus) -> None:
+        self.is_stopping = False
+        self._table = table
         self._bus = bus
         folder = files(__package__) / "dashboard"
         self._dashboard_files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        ProcessCollector(namespace="kvroute", registry=core.metrics.registry)
+        ProcessCollector(namespace="kvroute", registry=table.metrics.registry)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -73,43 +58,46 @@ class AdminPages:
         return json_response({"alive": True})
 
     async def _readyz(self, request: web.Request) -> web.Response:
-        readiness = self._readiness
-        if readiness.is_ready and not readiness.is_stopping:
+        readiness = self._table.first.readiness
+        if readiness.is_ready and not self.is_stopping:
             return json_response({"ready": True})
-        reason = "stopping" if readiness.is_stopping else f"waiting for {readiness.waiting_for}"
+        reason = "stopping" if self.is_stopping else f"waiting for {readiness.waiting_for}"
         return json_response({"ready": False, "reason": reason}, 503)
 
     async def _status(self, request: web.Request) -> web.Response:
-        workers = await _in_slices(worker_statuses(self._core, time.monotonic()))
-        summary = self._monitor.summary()
+        pool = self._table.first
+        workers = await _in_slices(worker_statuses(pool.core, time.monotonic()))
+        summary = pool.monitor.summary()
         return json_response(msgspec.structs.replace(summary, workers=tuple(workers)))
 
     async def _workers(self, request: web.Request) -> web.Response:
-        return json_response({"workers": await self._targets()})
+        return json_response({"workers": await _targets(self._table.first)})
 
     async def _metrics(self, request: web.Request) -> web.Response:
+        pool = self._table.first
         gauges = Gauges(
-            self._monitor.summary(),
-            await self._targets(),
-            dict(self._core.ledger.self_check.agreement().items()),
-            len(self._replicas),
+            pool.monitor.summary(),
+            await _targets(pool),
+            dict(pool.core.self_check.agreement().items()),
+            len(pool.core.replicas),
             self._bus.connected,
             self._bus.dropped_messages,
         )
-        registry = self._core.metrics.registry
+        registry = pool.core.metrics.registry
         # Formatting a large pool's series would stall the loop.
         page = await asyncio.to_thread(lambda: generate_latest(registry) + generate_latest(gauges))
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _dashboard_state(self, request: web.Request) -> web.Response:
+        pool = self._table.first
         return json_response(
             {
-                "pool": self._config.pool,
-                "policy": self._config.policy,
-                "models": list(self._fleet.model_names),
-                "status": self._monitor.summary(),
-                "workers": await self._targets(),
-                "timeline": [point._asdict() for point in self._monitor.timeline],
+                "pool": pool.settings.pool,
+                "policy": pool.settings.policy,
+                "models": list(pool.core.fleet.model_names),
+                "status": pool.monitor.summary(),
+                "workers": await _targets(pool),
+                "timeline": [point._asdict() for point in pool.monitor.timeline],
             }
         )
 
@@ -124,9 +112,11 @@ class AdminPages:
             headers=DASHBOARD_HEADERS,
         )
 
-    async def _targets(self) -> list[dict[str, Any]]:
-        targets = sorted(self._fleet.targets(), key=lambda target: (target.worker.id, target.rank))
-        return await _in_slices(describe_target(self._fleet.loads, target) for target in targets)
+
+async def _targets(pool: ModelPool) -> list[dict[str, Any]]:
+    fleet = pool.core.fleet
+    targets = sorted(fleet.targets(), key=lambda target: (target.worker.id, target.rank))
+    return await _in_slices(describe_target(fleet.loads, target) for target in targets)
 
 
 async def _in_slices(items: Iterable[T]) -> list[T]:

@@ -6,17 +6,19 @@ import time
 
 from kvroute_common.bus import Bus, BusError
 from kvroute_common.subjects import Subjects
-from kvroute_router.routing.state.replicas import Replicas
+from kvroute_router.routing.core import RoutingCore
+from kvroute_router.routing.state.replicas import MIN_GAP_SECONDS
 from kvroute_router.workers import snapshots
-from kvroute_router.workers.fleet import Fleet
 
 
 class BusLink:
-    def __init__(self, bus: Bus, pool: str, fleet: Fleet, replicas: Replicas | None) -> None:
+    def __init__(self, bus: Bus, pool: str, core: RoutingCore, shares_load: bool) -> None:
         self._bus = bus
         self._subjects = Subjects(pool)
-        self._fleet = fleet
-        self._replicas = replicas
+        self._core = core
+        self._fleet = core.fleet
+        self._shares_load = shares_load
+        self._has_chosen = asyncio.Event()
         self._was_connected = False
         self._fetches: set[asyncio.Task[None]] = set()
         # Pages are applied one to a turn of the loop, however many arrive together.
@@ -24,12 +26,11 @@ class BusLink:
 
     async def start(self) -> None:
         await self._bus.subscribe(self._subjects.all_workers, self._on_worker_message)
-        if (replicas := self._replicas) is not None:
+        if self._shares_load:
             await self._bus.subscribe(
                 self._subjects.routers,
-                lambda payload: replicas.on_message(payload, time.monotonic()),
+                lambda payload: self._core.on_replica_message(payload, time.monotonic()),
             )
-        await self._bus.start()
 
     async def call_roll_if_connected(self) -> bool:
         """Once for each connection, asks the sidecars for early heartbeats."""
@@ -39,9 +40,20 @@ class BusLink:
             await self._publish(self._subjects.roll_call, b"")
         return is_new
 
-    async def share_load(self, now: float) -> None:
-        if self._replicas is not None and (payload := self._replicas.share(now)):
-            await self._publish(self._subjects.routers, payload)
+    async def share_regularly(self) -> None:
+        while self._shares_load:
+            await self._share()
+            await asyncio.sleep(MIN_GAP_SECONDS if self._core.replicas else 10 * MIN_GAP_SECONDS)
+
+    def on_choice(self) -> None:
+        if self._core.replicas:
+            self._has_chosen.set()
+
+    async def share_choices(self) -> None:
+        """At once, because until other replicas hear of a choice they may make the same one."""
+        while await self._has_chosen.wait():
+            self._has_chosen.clear()
+            await self._share()
 
     def fetch_snapshots(self, now: float) -> None:
         if self._fleet.snapshots.has_work:
@@ -54,7 +66,10 @@ class BusLink:
         for task in self._fetches:
             task.cancel()
         await asyncio.gather(*self._fetches, return_exceptions=True)
-        await self._bus.close()
+
+    async def _share(self) -> None:
+        if payload := self._core.replicas.share(time.monotonic()):
+            await self._publish(self._subjects.routers, payload)
 
     def _on_worker_message(self, payload: bytes) -> None:
         self._fleet.on_message(payload, time.monotonic())

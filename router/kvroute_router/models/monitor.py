@@ -34,16 +34,10 @@ class TimelinePoint(NamedTuple):
 
 class Monitor:
     def __init__(
-        self,
-        router_id: str,
-        core: RoutingCore,
-        readiness: Readiness,
-        prompts: PromptService,
-        bus: Bus,
+        self, core: RoutingCore, readiness: Readiness, prompts: PromptService, bus: Bus
     ) -> None:
         self.health = RoutingHealth()
         self.timeline: deque[TimelinePoint] = deque(maxlen=TIMELINE_POINTS)
-        self._router_id = router_id
         self._core = core
         self._readiness = readiness
         self._prompts = prompts
@@ -54,9 +48,7 @@ class Monitor:
     def summary(self) -> PoolStatus:
         """The status without its workers, of which a large pool has too many for one turn."""
         is_ready, now = self._readiness.is_ready, time.monotonic()
-        return pool_status(
-            self._core, now, self._router_id, is_ready, self.health, with_workers=False
-        )
+        return pool_status(self._core, now, is_ready, self.health, with_workers=False)
 
     async def run(self) -> None:
         while True:
@@ -69,13 +61,13 @@ class Monitor:
     async def _compare_tokens_if_they_differ(self) -> None:
         worker = next(iter(self._core.fleet.workers.values()), None)
         is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
-        if worker is not None and is_due and tokens_differ(self._core.ledger):
+        if worker is not None and is_due and tokens_differ(self._core):
             self._compared_at = time.monotonic()
             self._verdict = await self._prompts.diagnose(dialect_of(worker.engine))
 
     def _update_health(self) -> None:
-        ledger, before = self._core.ledger, self.health
-        self.health = diagnose(ledger, self._verdict, self._bus.connected, time.monotonic())
+        before = self.health
+        self.health = diagnose(self._core, self._verdict, self._bus.connected, time.monotonic())
         if self.health.reason == before.reason:
             return
         if self.health.ok:

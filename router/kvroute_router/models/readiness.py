@@ -16,7 +16,6 @@ BUS_WAIT_SECONDS = 3.0
 class Readiness:
     def __init__(self, fleet: Fleet, min_workers: int) -> None:
         self.is_ready = False
-        self.is_stopping = False
         self.waiting_for = "the router to start"
         self._fleet = fleet
         self._min_workers = min_workers

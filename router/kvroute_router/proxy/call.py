@@ -15,6 +15,7 @@ from kvroute_router.proxy.upstream.connections import Origin
 from kvroute_router.requests import replies
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.routed import RoutedRequest
 
 _SMALL_BODY_BYTES = 4096
 
@@ -36,7 +37,7 @@ class Call:
     # How much of an answer the client has. The head of a stream and its comments are none.
     sent_events: int = 0
     is_stream: bool = False
-    attempts: int = 0
+    routed: RoutedRequest | None = None
     worker: str = ""
     outcome: Outcome = Outcome.CANCELLED
 
@@ -93,14 +94,14 @@ class Call:
 
     def summary(self) -> dict[str, str | int | float]:
         """For logs and spans. It holds nothing of the prompt."""
-        route = self.route
+        route, routed = self.route, self.routed
         summary: dict[str, str | int | float] = {
             "outcome": self.outcome.value,
             "worker": self.worker,
-            "attempts": self.attempts,
+            "attempts": routed.attempts if routed else 0,
             "tenant": route.tenant.encode(errors="replace").decode(),
             "prompt_tokens": route.prompt_tokens,
         }
-        if route.first_token_at is not None:
-            summary["ttft_ms"] = round((route.first_token_at - route.arrived_at) * 1000, 1)
+        if routed and routed.first_token_at is not None:
+            summary["ttft_ms"] = round((routed.first_token_at - route.arrived_at) * 1000, 1)
         return summary

@@ -11,8 +11,8 @@ from aiohttp import web
 from kvroute_common import logs
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
+from kvroute_router.models.pool import ModelPool
 from kvroute_router.prompts.request import RESPONSES
-from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy import headers
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript, can_continue
@@ -21,10 +21,9 @@ from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.forwarder import Forwarder
 from kvroute_router.proxy.uploads import BodyBudget, Upload
 from kvroute_router.proxy.upstream.exchange import Upstreams
-from kvroute_router.requests.director import INFERENCE_PATHS, Intake
+from kvroute_router.requests.director import INFERENCE_PATHS, Director
 from kvroute_router.requests.keys import Identity
 from kvroute_router.requests.models import describe_models
-from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.request import RouteRequest
 
 if TYPE_CHECKING:
@@ -41,16 +40,14 @@ class Handler:
         self,
         upstreams: Upstreams,
         credentials: Credentials,
-        core: RoutingCore,
-        prompt_service: PromptService,
+        director: Director,
     ) -> None:
         self.tracing: Tracing | None = None
         self.budget = BodyBudget(upstreams.settings)
         self._settings = settings = upstreams.settings
         self._keys = credentials.keys
-        self._core = core
-        self._intake = Intake(core, prompt_service)
-        self._forwarder = Forwarder(upstreams, core, prompt_service)
+        self._director = director
+        self._forwarder = Forwarder(upstreams, director)
         self._not_to_engine = headers.NOT_TO_ENGINE
         if settings.engine_api_key or self._keys:
             self._not_to_engine |= headers.CREDENTIALS
@@ -77,8 +74,8 @@ class Handler:
                 not_to_engine |= {b"traceparent"}
         call.header_lines += headers.copy(request.raw_headers, not_to_engine)
         try:
-            if await self._receive(request, call):
-                await self._forwarder.forward(call)
+            if pool := await self._receive(request, call):
+                await self._forwarder.forward(call, pool)
         finally:
             call.upload.release()
             if span is not None:
@@ -87,9 +84,9 @@ class Handler:
                 _log_access(request, call, started_at)
         return call.response.close()
 
-    async def _receive(self, request: web.BaseRequest, call: Call) -> bool:
-        """Reads and checks the request. Returns False if the router has answered it itself."""
-        connection, metrics = call.response.connection, self._core.metrics
+    async def _receive(self, request: web.BaseRequest, call: Call) -> ModelPool | None:
+        """Reads and checks the request. Returns None if the router has answered it itself."""
+        connection, metrics = call.response.connection, self._director.table.metrics
         connection.begin_request()
         try:
             try:
@@ -102,33 +99,34 @@ class Handler:
             finally:
                 connection.begin_answer()
             if call.path.startswith(MODELS):
-                listing = describe_models(self._core.fleet, request.path[len(MODELS) + 1 :])
+                listing = describe_models(self._director.table, request.path[len(MODELS) + 1 :])
                 call.response.send_whole(200, JSON_LINE, msgspec.json.encode(listing))
                 call.outcome = Outcome.OK
-                return False
-            await self._admit(request, call, identity)
+                return None
+            return await self._prepare(request, call, identity)
         except ApiError as error:
             metrics.count_refusal(error.status, error.code)
             call.send_error(error)
-            return False
+            return None
         except BaseException:
             metrics.phases["both"].outcomes[Outcome.CANCELLED].inc()
             raise
-        return True
 
-    async def _admit(self, request: web.BaseRequest, call: Call, identity: Identity | None) -> None:
-        if call.path not in INFERENCE_PATHS:
+    async def _prepare(
+        self, request: web.BaseRequest, call: Call, identity: Identity | None
+    ) -> ModelPool:
+        if call.path in INFERENCE_PATHS:
+            raw = call.upload.body
+            prepared = await self._director.prepare(call.path, raw, request.headers, identity)
+        else:
             call.upload.release()
-            call.route.by_load, call.route.is_streaming = True, False
-            call.route.previous_response_id = call.path.split("/")[3]
-            return
-        call.route, body, call.upload.body = await self._intake.admit(
-            call.path, call.upload.body, request.headers, identity
-        )
-        call.is_stored = call.path == RESPONSES and body.get("store") is not False
+            prepared = self._director.prepare_lookup(call.path.split("/")[3])
+        call.route, call.upload.body = prepared.request, prepared.raw
+        call.is_stored = call.path == RESPONSES and prepared.body.get("store") is not False
         may_continue = self._settings.continue_streams and call.route.is_streaming
-        if may_continue and can_continue(call.path, body):
+        if may_continue and can_continue(call.path, prepared.body):
             call.transcript = Transcript()
+        return prepared.pool
 
     def _identify(self, request: web.BaseRequest) -> Identity | None:
         if self._keys is None:

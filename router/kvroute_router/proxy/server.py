@@ -13,13 +13,12 @@ from aiohttp import web
 from kvroute_common.errors import UserError
 from kvroute_common.serving import listen
 from kvroute_router.base.errors import ApiError
-from kvroute_router.prompts.service import PromptService
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import Listener
 from kvroute_router.proxy.handler import Handler
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.proxy.upstream.exchange import Upstreams
-from kvroute_router.routing.core import RoutingCore
+from kvroute_router.requests.director import Director
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +33,15 @@ _LAST_WORDS_SECONDS = 0.5
 class PublicServer:
     """The constructor raises UserError for files that cannot be used."""
 
-    def __init__(
-        self, settings: ProxySettings, core: RoutingCore, prompt_service: PromptService
-    ) -> None:
+    def __init__(self, settings: ProxySettings, director: Director) -> None:
         key = settings.engine_api_key or ""
         if not key.isprintable():
             raise UserError("--engine-api-key holds a line break or another control character")
         self._settings = settings
-        self._metrics = core.metrics
+        self._metrics = director.table.metrics
         self._credentials = Credentials(settings)
         self._upstreams = Upstreams(settings)
-        self._handler = Handler(self._upstreams, self._credentials, core, prompt_service)
+        self._handler = Handler(self._upstreams, self._credentials, director)
         self._listener: Listener | None = None
         self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []

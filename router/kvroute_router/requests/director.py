@@ -1,4 +1,4 @@
-"""From a client's body and headers to what routing needs, with every check on the way."""
+"""From a client's body and headers to a worker, with every check on the way."""
 
 import asyncio
 import codecs
@@ -8,13 +8,14 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MAX_NAME_CHARS, MIB
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.engines import Dialect, dialect_of
 from kvroute_router.engines.dialect import refuse_client_transfers
+from kvroute_router.models.pool import ModelPool
+from kvroute_router.models.table import ModelTable
 from kvroute_router.prompts.request import (
     CHAT,
     COMPLETIONS,
@@ -23,10 +24,9 @@ from kvroute_router.prompts.request import (
     RESPONSES,
     is_batch,
 )
-from kvroute_router.prompts.service import PromptService
 from kvroute_router.requests.keys import MAX_PRIORITY, Identity, parse_priority
-from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.routed import RoutedRequest
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +35,24 @@ INFERENCE_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)
 _INLINE_DECODE_BYTES = 2 * MIB
 
 
-class Admitted(NamedTuple):
-    route: RouteRequest
+class Prepared(NamedTuple):
+    pool: ModelPool
+    request: RouteRequest
     # The body as engines are to get it, decoded and as bytes.
     body: dict[str, Any]
     raw: bytes
 
 
-class Intake:
-    def __init__(self, core: RoutingCore, prompt_service: PromptService) -> None:
-        self._core = core
-        self._prompt_service = prompt_service
+class Director:
+    """Every front end calls `prepare`, then `route`, and reports to what that returns."""
+
+    def __init__(self, table: ModelTable) -> None:
+        self.table = table
         self._has_logged_failure = False
 
-    @property
-    def dialect(self) -> Dialect:
-        """Prompts are rendered before a worker is chosen."""
-        fleet = self._core.fleet
-        for worker in fleet.workers.values():
-            return dialect_of(worker.engine)
-        return dialect_of(fleet.listing.engine if fleet.listing else DEFAULT_ENGINE)
-
-    async def admit(
+    async def prepare(
         self, path: str, raw: bytes, headers: Mapping[str, str], identity: Identity | None = None
-    ) -> Admitted:
+    ) -> Prepared:
         """Raises ApiError. Changes no state and counts nothing.
 
         `headers` must find lower-case names. An `identity` overrides the client's own claims.
@@ -72,11 +66,12 @@ class Intake:
         body = bodies.decode(raw) if is_small else await asyncio.to_thread(bodies.decode, raw)
         _check_counts(path, body)
         refuse_client_transfers(body)
-        dialect, changes = self.dialect, _deliberate_changes(body, identity)
-        _text(body, "model")
-        route.model, edits = dialect.edit_request(path, body, self._core.fleet.model_names)
+        changes = _deliberate_changes(body, identity)
+        pool = self.table.resolve(_text(body, "model") or None)
+        dialect = pool.dialect
+        route.model, edits = dialect.edit_request(path, body, pool.core.fleet.model_names)
         changes.update(edits)
-        if refusal := self._core.check_model(route.model):
+        if refusal := pool.core.check_model(route.model):
             raise ApiError.of(refusal)
         if changes:
             raw = bodies.edit(raw, changes)
@@ -85,16 +80,14 @@ class Intake:
         route.is_streaming = body.get("stream") is True
         if path == EMBEDDINGS:
             route.by_load = True
-            return Admitted(route, body, raw)
+            return Prepared(pool, route, body, raw)
         if path == RESPONSES:
             route.previous_response_id = _text(body, "previous_response_id")
         route.may_split = dialect.may_split(path, body)
         # A key for the router is no business of the engines'.
         authorization = None if identity else headers.get("authorization")
         try:
-            route.prompts = await self._prompt_service.prompts(
-                path, body, raw, dialect, authorization
-            )
+            route.prompts = await pool.prompts.prompts(path, body, raw, dialect, authorization)
         except PromptError as error:
             route.fallback_reason = error.reason
         except Exception as error:
@@ -103,7 +96,34 @@ class Intake:
                 self._has_logged_failure = True
                 # Its message could quote the prompt.
                 log.error("tokenizing raised %s; such requests go by load", type(error).__name__)
-        return Admitted(route, body, raw)
+        return Prepared(pool, route, body, raw)
+
+    def prepare_lookup(self, response_id: str) -> Prepared:
+        """For reading or cancelling a stored response."""
+        now = time.monotonic()
+        request = RouteRequest(
+            arrived_at=now, by_load=True, is_streaming=False, previous_response_id=response_id
+        )
+        return Prepared(self.table.holder_of(response_id, now), request, {}, b"")
+
+    async def route(self, pool: ModelPool, request: RouteRequest) -> RoutedRequest:
+        """Waits for a lease, or raises ApiError. If cancelled, it leaves nothing behind."""
+        decided = asyncio.Event()
+
+        def on_decision(routed: RoutedRequest) -> None:
+            decided.set()
+            pool.link.on_choice()
+
+        routed = pool.core.submit(request, time.monotonic(), on_decision)
+        pool.core.metrics.routing.observe(time.monotonic() - request.arrived_at)
+        try:
+            await decided.wait()
+        except asyncio.CancelledError:
+            routed.end(Outcome.CANCELLED, time.monotonic())
+            raise
+        if routed.refusal is not None:
+            raise ApiError.of(routed.refusal)
+        return routed
 
 
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:

@@ -1,21 +1,27 @@
 """Picks the target, or the pair of targets, for a request. Choosing changes no state."""
 
+import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVarTuple
 
 import numpy as np
 
 from kvroute_router.routing import small_pool
+from kvroute_router.routing.admission import Mask
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
 from kvroute_router.routing.request import RouteRequest
-from kvroute_router.routing.settings import RoutingSettings
-from kvroute_router.routing.state.in_flight import Ledger
-from kvroute_router.routing.state.popularity import Popularity
 from kvroute_router.workers.candidate_set import CandidateSet
 from kvroute_router.workers.worker import Target
+
+if TYPE_CHECKING:
+    from kvroute_router.routing.core import RoutingCore
+
+log = logging.getLogger(__name__)
+
+Args = TypeVarTuple("Args")
 
 # A session leaves a worker that has this many requests more than twice the idlest one's.
 SESSION_SLACK_REQUESTS = 16
@@ -70,15 +76,21 @@ class Plan(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, ledger: Ledger, settings: RoutingSettings) -> None:
-        self.popularity = Popularity()
-        self._ledger = ledger
-        self._fleet = ledger.fleet
-        self._settings = settings
+    def __init__(self, core: "RoutingCore") -> None:
+        self._core = core
+        self._fleet = core.fleet
+        self._settings = core.settings
+        self._has_policy_failed = False
+
+    def tell_policy(self, hook: Callable[[*Args], None], *args: *Args) -> None:
+        try:
+            hook(*args)
+        except Exception as error:
+            self._on_policy_failure(error)
 
     def plan(self, request: RouteRequest, rng: random.Random, now: float) -> Plan | None:
         """None when no worker can take the request."""
-        policy = _BY_LOAD if request.by_load or request.fallback_reason else self._ledger.policy
+        policy = _BY_LOAD if request.by_load or request.fallback_reason else self._core.policy
         if request.may_split and (plan := self._split(request, policy, rng, now)):
             return plan
         group = _untried(self._fleet.group("whole", request.model), request)
@@ -113,22 +125,31 @@ class Chooser:
         rng: random.Random,
         now: float,
     ) -> Choice:
-        ledger = self._ledger
+        core = self._core
         candidates = Candidates(
-            request, group, self._fleet, ledger.promises, self.popularity, ledger.contention, now
+            request, group, self._fleet, core.in_flight.pending, core.popularity, core.unseen, now
         )
+        eligible = core.admission.eligible(candidates)
         try:
-            return _cheapest(candidates, policy, rng, "load" if policy is _BY_LOAD else "cost")
+            return _cheapest(
+                candidates, policy, eligible, rng, "load" if policy is _BY_LOAD else "cost"
+            )
         except Exception as error:
-            self._ledger.on_policy_failure(error)
-            return _cheapest(candidates, _BY_LOAD, rng, "scoring_failed")
+            self._on_policy_failure(error)
+            return _cheapest(candidates, _BY_LOAD, eligible, rng, "scoring_failed")
+
+    def _on_policy_failure(self, error: Exception) -> None:
+        """A policy can be a user's code, and no fault in it may cost a request."""
+        if not self._has_policy_failed:
+            self._has_policy_failed = True
+            log.error("the policy failed; what it cannot price goes by load", exc_info=error)
 
     def _follow_bindings(self, choice: Choice, now: float) -> Choice:
-        candidates, ledger = choice.candidates, self._ledger
+        candidates, core = choice.candidates, self._core
         request = candidates.request
         for name, bindings, reason in (
-            (request.previous_response_id, ledger.responses, "response"),
-            (request.session_id, ledger.sessions, "session"),
+            (request.previous_response_id, core.responses, "response"),
+            (request.session_id, core.sessions, "session"),
         ):
             bound = None if name is None else bindings.lookup(name, now)
             target = self._fleet.target(*bound) if bound else None
@@ -157,13 +178,21 @@ def _untried(group: CandidateSet, request: RouteRequest) -> CandidateSet:
     return group.where(lambda target: target.worker.id not in request.failed_workers)
 
 
-def _cheapest(candidates: Candidates, policy: Policy, rng: random.Random, reason: str) -> Choice:
-    if type(policy) is KvPolicy and len(candidates) <= small_pool.MAX_CANDIDATES:
+def _cheapest(
+    candidates: Candidates, policy: Policy, eligible: Mask | None, rng: random.Random, reason: str
+) -> Choice:
+    if (
+        eligible is None
+        and type(policy) is KvPolicy
+        and len(candidates) <= small_pool.MAX_CANDIDATES
+    ):
         few = small_pool.kv_costs(policy, candidates)
         lowest = min(few)
         ties: Sequence[int] = [position for position, cost in enumerate(few) if cost == lowest]
     else:
         costs = total(policy.terms(candidates), len(candidates))
+        if eligible is not None and eligible.any():
+            costs[~eligible] = np.inf
         # A cost that is not a number leaves no tie, and raises.
         ties = (costs == costs[costs.argmin()]).nonzero()[0].tolist()
     return Choice(candidates, policy, ties[rng.randrange(len(ties))], reason)

@@ -7,15 +7,20 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import Counter
 from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvroute_common.errors import UserError
 from kvroute_common.hashing import unpack_hashes
+from kvroute_router.base.metrics import Outcome
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.state.popularity import REBATE
 from kvroute_router.workers.loads import Floats
 from kvroute_router.workers.worker import Target
+
+if TYPE_CHECKING:
+    from kvroute_router.routing.lease import Lease
 
 ENTRY_POINT_GROUP = "kvroute.policies"
 
@@ -42,6 +47,13 @@ class Policy(ABC):
 
     def on_end(self, target: Target, hashes: bytes) -> None:  # noqa: B027
         """That request has ended."""
+
+    def on_lease_start(self, lease: "Lease", now: float) -> None:
+        """As `on_start`, for a policy that needs the request or the time."""
+        self.on_start(lease.target, lease.hashes)
+
+    def on_lease_end(self, lease: "Lease", outcome: Outcome, now: float) -> None:
+        self.on_end(lease.target, lease.hashes)
 
 
 class KvPolicy(Policy):

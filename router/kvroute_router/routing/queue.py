@@ -6,7 +6,7 @@ and within a tenant the shortest prefill. Waiting makes up for length, and in ti
 
 import heapq
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -22,9 +22,9 @@ PRIORITY_SECONDS = 10.0
 
 
 @dataclass(eq=False, slots=True)
-class Held(Generic[T]):
+class QueueEntry(Generic[T]):
     request: RouteRequest
-    on_release: Callable[[T], None]
+    owner: T
     held_at: float
     deadline: float
     prefill_tokens: int
@@ -43,7 +43,7 @@ class Held(Generic[T]):
 @dataclass(slots=True)
 class _Tenant(Generic[T]):
     served_tokens: int
-    line: list[Held[T]] = field(default_factory=list)
+    line: list[QueueEntry[T]] = field(default_factory=list)
 
 
 class RequestQueue(Generic[T]):
@@ -51,7 +51,7 @@ class RequestQueue(Generic[T]):
         self._max_requests = max_requests
         self._max_bytes = max_bytes
         self._tenants: dict[str, _Tenant[T]] = {}
-        self._all: dict[Held[T], None] = {}
+        self._all: dict[QueueEntry[T], None] = {}
         # A tenant that joins starts here, so it gets no credit for the time it was away.
         self._served_floor = 0
         self.body_bytes = 0
@@ -60,14 +60,14 @@ class RequestQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._all)
 
-    def __contains__(self, held: Held[T]) -> bool:
+    def __contains__(self, held: QueueEntry[T]) -> bool:
         return held in self._all
 
     def has_room(self, request: RouteRequest) -> bool:
         fits = self.body_bytes + request.body_bytes <= self._max_bytes
         return fits and len(self._all) < self._max_requests
 
-    def giving_way_to(self, request: RouteRequest) -> Held[T] | None:
+    def giving_way_to(self, request: RouteRequest) -> QueueEntry[T] | None:
         """In a full queue: a less urgent request, or the last of a tenant that has hogged it."""
         if not self._tenants or request.body_bytes > self._max_bytes:
             return None
@@ -80,14 +80,14 @@ class RequestQueue(Generic[T]):
         ours = (request.priority, -(len(own.line) if own else 0) - 1)
         return line[-1] if theirs < ours else None
 
-    def add(self, held: Held[T]) -> None:
+    def add(self, held: QueueEntry[T]) -> None:
         tenant = self._tenants.setdefault(held.request.tenant, _Tenant(self._served_floor))
         insort(tenant.line, held, key=lambda other: other.turn)
         self._all[held] = None
         self.body_bytes += held.request.body_bytes
         self.prefill_tokens += held.prefill_tokens
 
-    def remove(self, held: Held[T], was_served: bool) -> None:
+    def remove(self, held: QueueEntry[T], was_served: bool) -> None:
         tenant = self._tenants[held.request.tenant]
         tenant.line.remove(held)
         del self._all[held]
@@ -99,10 +99,10 @@ class RequestQueue(Generic[T]):
         if not tenant.line:
             del self._tenants[held.request.tenant]
 
-    def overdue(self, now: float) -> list[Held[T]]:
+    def overdue(self, now: float) -> list[QueueEntry[T]]:
         return [held for held in self._all if held.deadline <= now]
 
-    def in_order(self, now: float) -> Iterator[Held[T]]:
+    def in_order(self, now: float) -> Iterator[QueueEntry[T]]:
         """Each request once. The caller may remove the one that it was just given."""
         tenants = list(self._tenants.values())
 

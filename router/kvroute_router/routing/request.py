@@ -33,8 +33,6 @@ class RouteRequest:
     tenant: str = ""
     expected_tokens: int | None = None
     failed_workers: set[str] = field(default_factory=set)
-    # Set by the lease, so that a stream continued on another worker has one first token.
-    first_token_at: float | None = None
     _hashes: dict[tuple[int, str | None], bytes] = field(default_factory=dict, init=False)
 
     @property

@@ -13,23 +13,22 @@ from kvroute_router.workers.worker import Target
 def pool_status(
     core: RoutingCore,
     now: float,
-    router_id: str = "",
     is_ready: bool = True,
     health: RoutingHealth | None = None,
     with_workers: bool = True,
 ) -> PoolStatus:
-    fleet, traffic = core.fleet, core.ledger.traffic
+    fleet, traffic = core.fleet, core.traffic
     ttfts = traffic.recent_ttfts(now)
     counted_hit_rate = fleet.hit_rate.value
-    is_idle = not core.ledger.open_leases and not core.queue
+    is_idle = not core.in_flight.open_leases and not core.queue
     busy_at = core.last_busy_at
     return PoolStatus(
-        router=router_id,
+        router=core.replicas.router_id,
         ready=is_ready,
         workers=tuple(worker_statuses(core, now)) if with_workers else (),
         queued_requests=len(core.queue),
         queued_tokens=core.queue.prefill_tokens,
-        in_flight_requests=core.ledger.open_leases,
+        in_flight_requests=core.in_flight.open_leases,
         idle_seconds=now - busy_at if is_idle and busy_at is not None else 0.0,
         requests_per_second=traffic.requests.per_second(now),
         prompt_tokens_per_second=traffic.prompt_tokens.per_second(now),
@@ -73,7 +72,7 @@ def describe_target(table: loads.LoadTable, target: Target) -> dict[str, Any]:
 
 
 def worker_statuses(core: RoutingCore, now: float) -> Iterator[WorkerStatus]:
-    traffic = core.ledger.traffic
+    traffic = core.traffic
     figures = [loads.ACTIVE_REQUESTS, loads.PREFILL_TOKENS, loads.PREFILL_BUSY]
     active, prefill, busy = core.fleet.loads.values[figures].tolist()
     # Listed first, because a caller may let other work run between workers.

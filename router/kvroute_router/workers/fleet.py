@@ -41,6 +41,8 @@ class Fleet:
         models: Sequence[str] = (),
         adapters: Sequence[str] = (),
         listing: DnsMembers | None = None,
+        on_stored: Callable[[Target, bytes, float], None] = lambda target, hashes, now: None,
+        on_removed: Callable[[Target], None] = lambda target: None,
     ) -> None:
         self.metrics = metrics
         self.index = new_index()
@@ -51,9 +53,10 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         # By the engines' own counters.
         self.hit_rate = RecentRatio()
-        self.on_stored: Callable[[Target, bytes, float], None] = lambda target, hashes, now: None
-        self.on_removed: Callable[[Target], None] = lambda target: None
-        self.on_model_source: Callable[[str], None] = lambda source: None
+        # Where the first worker to name a model says that its files are.
+        self.model_source = ""
+        self._on_stored = on_stored
+        self._on_removed = on_removed
         self._own_names = {**dict.fromkeys(models, False), **dict.fromkeys(adapters, True)}
         self._names: dict[str, bool] | None = None
         self._groups: dict[tuple[Duty, str | None], CandidateSet] = {}
@@ -177,7 +180,7 @@ class Fleet:
             self.snapshots.want(target)
         if delta.stored and delta.tier == Tier.DEVICE:
             target.stored_at = now
-            self.on_stored(target, delta.stored, now)
+            self._on_stored(target, delta.stored, now)
 
     def _on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
         worker = self._admit(heartbeat, now)
@@ -190,7 +193,8 @@ class Fleet:
         worker.successor = None
         if msgspec.structs.replace(before, ranks=heartbeat.ranks) != heartbeat:
             self._regroup(names_too=True)
-        self.on_model_source(heartbeat.model_source or next(iter(heartbeat.models), ""))
+        if not self.model_source:
+            self.model_source = heartbeat.model_source or next(iter(heartbeat.models), "")
         self._set_state(worker, heartbeat.state, now)
         for rank in worker.targets.keys() - {state.rank for state in heartbeat.ranks}:
             self._remove_target(worker.targets[rank])
@@ -305,7 +309,7 @@ class Fleet:
         self._drop_history(target)
         self._leaving.append(target)
         self._regroup()
-        self.on_removed(target)
+        self._on_removed(target)
 
     def _remove(self, worker: Worker, why: str, now: float) -> None:
         log.info("worker %s leaves: %s", worker.id, why)

@@ -17,6 +17,7 @@ from kvroute_router.proxy.upstream.connections import (
 )
 from kvroute_router.requests import replies
 from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.routed import RoutedRequest
 
 # An overloaded engine can miss health checks too. So requests leave a worker that is down only
 # once it has sent nothing, to any of them, for this long.
@@ -46,8 +47,11 @@ class Upstreams:
 
 
 class Exchange:
-    def __init__(self, upstreams: Upstreams, call: Call, lease: Lease) -> None:
+    def __init__(
+        self, upstreams: Upstreams, call: Call, routed: RoutedRequest, lease: Lease
+    ) -> None:
         self.call = call
+        self.routed = routed
         self.lease = lease
         self.status = 0
         self.headers: Headers = []
@@ -71,7 +75,7 @@ class Exchange:
                 self._done = asyncio.get_running_loop().create_future()
                 self._upstreams.open.add(self)
                 self._connection.send(*self.call.wire(self.lease, origin, handoff), self)
-                self.lease.sent(time.monotonic())
+                self.routed.sent(self.lease, time.monotonic())
                 try:
                     return await self._done
                 except StaleConnection:
@@ -93,7 +97,7 @@ class Exchange:
     def on_head(self, status: int, headers: Headers) -> None:
         self.status, self.headers = status, headers
         if status < 300:
-            self.lease.accepted(time.monotonic())
+            self.routed.accepted(self.lease, time.monotonic())
 
     def on_body(self, data: bytes, last: bool) -> None:
         self.held += data
@@ -138,9 +142,9 @@ class Exchange:
         if self.status >= 300:
             return
         reply = replies.read(bytes(self.held))
-        self.lease.usage(*reply.update(replies.TokenCounts()))
+        self.routed.usage(self.lease, *reply.update(replies.TokenCounts()))
         if self.call.is_stored and reply.id:
-            self.lease.stored_response(reply.id, time.monotonic())
+            self.routed.stored_response(self.lease, reply.id, time.monotonic())
 
     def _finish(self) -> None:
         self.hang_up()

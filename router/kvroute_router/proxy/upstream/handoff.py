@@ -27,7 +27,7 @@ async def hand_off(upstreams: Upstreams, lease: Lease, relay: Relay) -> None:
 
     A failure of the prefill side is a PrefillFailure. Neither side outlives this call.
     """
-    prefill = Exchange(upstreams, relay.call, lease)
+    prefill = Exchange(upstreams, relay.call, relay.routed, lease)
     worker, dialect = lease.worker, dialect_of(lease.worker.engine)
     host = upstreams.pool.origin(worker.url).url.raw_host or ""
     ranks = len(worker.info.ranks) or 1
@@ -48,14 +48,13 @@ async def _in_sequence(dialect: Dialect, prefill: Exchange, relay: Relay, change
         changes = dialect.decode_changes(call.path, call.upload.body, bytes(prefill.held))
     except EngineFailure as failure:
         raise PrefillFailure(failure) from None
-    prefill.lease.end(Outcome.OK, time.monotonic())
+    relay.routed.end_prefill(Outcome.OK, time.monotonic())
     prefill.held.clear()
     relay.started_at = relay.quiet_since = time.monotonic()
     return await relay.run(changes)
 
 
 async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
-    lease = prefill.lease
     # As a whole reply, the prefill side's errors have a status.
     prefilling = asyncio.create_task(prefill.run({**changes, **NOT_STREAMED}))
     decoding = asyncio.create_task(relay.run(changes))
@@ -66,10 +65,10 @@ async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
         if prefilling.done():
             failure = prefilling.exception()
             if failure is None and prefill.status < 300:
-                lease.end(Outcome.OK, time.monotonic())
+                relay.routed.end_prefill(Outcome.OK, time.monotonic())
             # Once the decode side has a token, it needs nothing more from the other.
             elif relay.lease.prefilled_at is not None or relay.call.response.ended:
-                lease.end(Outcome.FAILED, time.monotonic())
+                relay.routed.end_prefill(Outcome.FAILED, time.monotonic())
             elif failure is None:
                 return _pass_refusal(prefill, relay)
             else:
@@ -84,6 +83,6 @@ async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
 
 def _pass_refusal(prefill: Exchange, relay: Relay) -> None:
     """A 4xx from the prefill side is the client's answer."""
-    prefill.lease.end(Outcome.CLIENT_ERROR, time.monotonic())
+    relay.routed.end_prefill(Outcome.CLIENT_ERROR, time.monotonic())
     relay.outcome = Outcome.CLIENT_ERROR
     relay.call.send_whole(prefill.status, prefill.header_lines, bytes(prefill.held))

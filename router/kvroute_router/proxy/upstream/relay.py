@@ -11,6 +11,7 @@ from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
 from kvroute_router.requests import replies, sse
 from kvroute_router.requests.stream_counts import StreamCounts
 from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.routed import RoutedRequest
 
 # A stream's head waits this long for the first event: one write fewer, and a retry in that time
 # still gets to choose the status.
@@ -22,8 +23,10 @@ _OUTCOMES = {"refused": Outcome.CLIENT_ERROR, "error": Outcome.FAILED}
 class Relay(Exchange):
     """Once `run` has returned, the client has its whole reply, and `outcome` says what it was."""
 
-    def __init__(self, upstreams: Upstreams, call: Call, lease: Lease) -> None:
-        super().__init__(upstreams, call, lease)
+    def __init__(
+        self, upstreams: Upstreams, call: Call, routed: RoutedRequest, lease: Lease
+    ) -> None:
+        super().__init__(upstreams, call, routed, lease)
         self.outcome = Outcome.OK
         self._response = call.response
         self._tally: StreamCounts | None = None
@@ -36,10 +39,12 @@ class Relay(Exchange):
         return self._tally is not None and self._tally.close() == "complete"
 
     def report_output(self) -> None:
-        """Tells the lease what the stream carried. Call it once, before ending the lease."""
+        """Reports what the stream carried. Call it once, before the attempt ends."""
         if (tally := self._tally) is not None:
             tally.close()
-            self.lease.usage(tally.counts.prompt, tally.counts.cached, tally.output_tokens)
+            self.routed.usage(
+                self.lease, tally.counts.prompt, tally.counts.cached, tally.output_tokens
+            )
             self.call.sent_events += tally.opening_events + tally.events
 
     def on_head(self, status: int, headers: Headers) -> None:
@@ -93,7 +98,7 @@ class Relay(Exchange):
         tally.tail.append(events)
         tally.events += events.count(b"\n\n") or sse.count(events)
         if tally.events >= self.lease.next_block_at:
-            self.lease.output(tally.events, time.monotonic())
+            self.routed.output(tally.events, time.monotonic())
 
     def _on_stream_body(self, tally: StreamCounts, data: bytes, last: bool) -> None:
         is_whole = not self.held and data.endswith(b"\n\n")
@@ -131,10 +136,10 @@ class Relay(Exchange):
         tally.tail.append(events)
         now = time.monotonic()
         if is_first and call.is_stored and tally.response_id:
-            self.lease.stored_response(tally.response_id, now)
+            self.routed.stored_response(self.lease, tally.response_id, now)
         if tally.events:
             self.is_flowing = True
-            self.lease.first_token(now)
+            self.routed.first_token(now)
             if call.transcript is None:
                 self._is_steady = True
                 call.forget_prompt()

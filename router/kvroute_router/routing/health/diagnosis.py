@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from kvroute_common.status import RoutingHealth
-from kvroute_router.routing.state.in_flight import Ledger
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.workers.worker import UNCONFIRMED_LIMIT, Worker
 
 # What comparing our tokens with an engine's, for fixed sample texts, has shown.
@@ -38,15 +38,15 @@ _TOKENS_DIFFER: dict[TokenVerdict, tuple[str, str]] = {
 }
 
 
-def tokens_differ(ledger: Ledger) -> bool:
-    return not ledger.self_check.failing.isdisjoint(("prompt_length", "blocks_reported"))
+def tokens_differ(core: RoutingCore) -> bool:
+    return not core.self_check.failing.isdisjoint(("prompt_length", "blocks_reported"))
 
 
 def diagnose(
-    ledger: Ledger, verdict: TokenVerdict, is_bus_connected: bool, now: float
+    core: RoutingCore, verdict: TokenVerdict, is_bus_connected: bool, now: float
 ) -> RoutingHealth:
     """The first cause that applies, since it usually explains the later ones."""
-    failing = ledger.self_check.failing
+    failing = core.self_check.failing
     if "tokenized" in failing:
         return RoutingHealth(
             False,
@@ -54,11 +54,11 @@ def diagnose(
             "Neither the router nor the engines can tokenize the prompts, so they go by load."
             " Check --tokenizer and --chat-template; kvroute_fallbacks_total has the reason.",
         )
-    known = ledger.fleet.workers.values()
+    known = core.fleet.workers.values()
     if duplicates := [worker for worker in known if now < worker.is_duplicate_until]:
         message = f"Several sidecars are named {_names(duplicates)}. Give each its own --worker-id."
         return RoutingHealth(False, "DuplicateWorkerId", message)
-    if tokens_differ(ledger):
+    if tokens_differ(core):
         return RoutingHealth(False, *_TOKENS_DIFFER[verdict])
     workers = [worker for worker in known if worker.state == "ready"]
     if not is_bus_connected and any(worker.is_silent for worker in workers):

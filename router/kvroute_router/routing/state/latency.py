@@ -1,5 +1,7 @@
 """Learns how long prefill takes: one line for the pool, and a factor for each target."""
 
+from typing import NamedTuple
+
 from kvroute_router.workers import loads
 from kvroute_router.workers.worker import Target
 
@@ -14,6 +16,13 @@ MAX_RATIO = 4.0
 MIN_SECONDS_PER_TOKEN = 1e-8
 # Like workers differ this much by chance, and acting on that would fill their caches unevenly.
 NOISE_RATIO = 1.125
+
+
+class Work(NamedTuple):
+    """The prefill that stands between a request and its first token, and when that began."""
+
+    tokens: float
+    began_at: float
 
 
 class LatencyModel:
@@ -34,6 +43,20 @@ class LatencyModel:
 
     def estimate_seconds(self, target: Target, tokens: float) -> float:
         return self._pool_seconds(tokens) * float(self._table.values[loads.SLOWNESS, target.slot])
+
+    def has_more_left(self, target: Target, tokens: int, now: float) -> bool:
+        figures = self._table.values[:, target.slot]
+        # The first test is implied by the second, and far cheaper.
+        is_loaded = figures[loads.PREFILL_TOKENS] > tokens
+        return bool(is_loaded and loads.prefill_left(figures, now) > tokens)
+
+    def add_work(self, target: Target, own_tokens: int, now: float) -> Work:
+        """Call once a request's prefill has been charged."""
+        figures = self._table.values[:, target.slot]
+        tokens = float(figures[loads.PREFILL_TOKENS])
+        if tokens == own_tokens:
+            self.begin_stretch(target, now)
+        return Work(tokens, float(figures[loads.STRETCH_BEGAN_AT]))
 
     def begin_stretch(self, target: Target, now: float) -> None:
         """Call when an idle target gets a prompt, and whenever its prefill falls."""

@@ -5,16 +5,19 @@ Each message is the sender's whole load, so the next one makes up for any that w
 
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from kvroute_common import wire
 from kvroute_common.wire import Count, Name, Rank
 from kvroute_router.routing.state.bindings import SharedBinding
-from kvroute_router.routing.state.in_flight import Ledger
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
 from kvroute_router.workers import loads
 from kvroute_router.workers.worker import Target
+
+if TYPE_CHECKING:
+    from kvroute_router.routing.core import RoutingCore
 
 FULL_SHARE_SECONDS = 1.0
 # Each replica decodes every share, so news goes out at once, but after a burst only this often.
@@ -68,12 +71,10 @@ class _Replica:
 
 
 class Replicas:
-    """`router_id` must be new at every start."""
-
-    def __init__(self, router_id: str, ledger: Ledger) -> None:
+    def __init__(self, router_id: str, core: "RoutingCore") -> None:
         self.router_id = router_id
-        self._ledger = ledger
-        self._fleet = ledger.fleet
+        self._core = core
+        self._fleet = core.fleet
         self._others: dict[str, _Replica] = {}
         self._seq = 0
         self._may_share_at = self._fully_shared_at = float("-inf")
@@ -84,50 +85,51 @@ class Replicas:
 
     def share(self, now: float) -> bytes | None:
         """The message to publish now, if one is due. Call it after changes and on every tick."""
-        ledger = self._ledger
+        core, in_flight = self._core, self._core.in_flight
         is_full = now - self._fully_shared_at >= FULL_SHARE_SECONDS
         if is_full:
             self._fully_shared_at = now
             self._expire(now)
-        elif not (self._others and ledger.has_news and now >= self._may_share_at):
+        elif not (self._others and in_flight.has_news and now >= self._may_share_at):
             return None
         self._seq += 1
-        ledger.has_news = False
+        in_flight.has_news = False
         saved_up_at = now - BURST_SHARES * MIN_GAP_SECONDS
         self._may_share_at = max(self._may_share_at, saved_up_at) + MIN_GAP_SECONDS
-        promises = (promise for awaited in ledger.awaited.values() for promise in awaited)
+        promises = (promise for awaited in in_flight.awaited.values() for promise in awaited)
         share = RouterShare(
             self.router_id,
             self._seq,
-            [_shared_load(target) for target in ledger.loaded_targets],
+            [_shared_load(target) for target in in_flight.loaded_targets],
             [_shared_promise(promise) for promise in islice(promises, MAX_SHARED_PROMISES)],
-            ledger.sessions.share(now, with_repeats=is_full),
-            ledger.responses.share(now, with_repeats=is_full),
+            core.sessions.share(now, with_repeats=is_full),
+            core.responses.share(now, with_repeats=is_full),
         )
         return wire.encode(share)
 
-    def on_message(self, payload: bytes, now: float) -> None:
+    def on_message(self, payload: bytes, now: float) -> bool:
+        """Returns whether it was news from another router."""
         try:
             share = _decode(payload)
         except wire.MALFORMED:
             self._fleet.metrics.dropped_messages.labels("malformed").inc()
-            return
+            return False
         replica = self._others.get(share.router)
         if replica is None:
             if share.router == self.router_id or len(self._others) >= MAX_REPLICAS:
-                return
+                return False
             replica = self._others[share.router] = _Replica()
-            self._ledger.contention.take_seat(self.router_id, self._others)
+            self._core.unseen.take_seat(self.router_id, self._others)
             # It may have just started, and should not wait a second to learn our load.
             self._fully_shared_at = float("-inf")
         if share.seq <= replica.seq:
-            return
+            return False
         replica.seq, replica.heard_at = share.seq, now
-        self._ledger.sessions.merge(share.sessions, now)
-        self._ledger.responses.merge(share.responses, now)
+        self._core.sessions.merge(share.sessions, now)
+        self._core.responses.merge(share.responses, now)
         self._replace_promises(replica, share.promises)
         self._replace_loads(replica, share.loads, now)
-        self._ledger.on_prefill_released(now)
+        return True
 
     def _expire(self, now: float) -> None:
         for router_id, replica in list(self._others.items()):
@@ -135,7 +137,7 @@ class Replicas:
                 self._replace_promises(replica, [])
                 self._replace_loads(replica, [], now)
                 del self._others[router_id]
-                self._ledger.contention.take_seat(self.router_id, self._others)
+                self._core.unseen.take_seat(self.router_id, self._others)
 
     def _replace_loads(self, replica: _Replica, shared: list[SharedLoad], now: float) -> None:
         before = replica.loads
@@ -150,21 +152,21 @@ class Replicas:
             context = new.context_tokens - old.context_tokens
             table.add(target.slot, new.requests - old.requests, prefill, context)
             if prefill > 0:
-                self._ledger.contention.on_others_prefill(prefill, now)
+                self._core.unseen.on_others_prefill(prefill, now)
             if was_idle or prefill < 0:
-                self._ledger.speed.begin_stretch(target, now)
+                self._core.latency.begin_stretch(target, now)
 
     def _replace_promises(self, replica: _Replica, shared: list[SharedPending]) -> None:
         current = dict.fromkeys(shared[:MAX_SHARED_PROMISES])
         for gone in [key for key in replica.promises if key not in current]:
-            self._ledger.promises.remove(replica.promises.pop(gone))
+            self._core.in_flight.pending.remove(replica.promises.pop(gone))
         for new in current:
             if new in replica.promises or not new.hashes or new.end <= new.first:
                 continue
             if target := self._fleet.target(new.worker, new.rank):
                 promise = PendingBlocks(target, new.first, new.end, new.hashes, new.stride)
                 replica.promises[new] = promise
-                self._ledger.promises.add(promise)
+                self._core.in_flight.pending.add(promise)
 
 
 def _shared_load(target: Target) -> SharedLoad:

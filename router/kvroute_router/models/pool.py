@@ -1,0 +1,105 @@
+"""One routing core's async shell: the bus, DNS, probes, the tokenizer and readiness."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator
+
+from kvroute_common.bus import Bus
+from kvroute_router.engines import Dialect, dialect_of
+from kvroute_router.models.bus_link import BusLink
+from kvroute_router.models.discovery import follow_dns
+from kvroute_router.models.monitor import Monitor
+from kvroute_router.models.probing import probe_workers
+from kvroute_router.models.readiness import Readiness
+from kvroute_router.models.settings import PoolSettings
+from kvroute_router.prompts.service import PromptService
+from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
+from kvroute_router.routing.policies import Policy
+from kvroute_router.workers.dns_members import DnsMembers
+
+SWEEP_CHECK_SECONDS = 0.25
+
+
+class ModelPool:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        policy: Policy,
+        bus: Bus,
+        router_id: str,
+        engine_api_key: str | None = None,
+    ) -> None:
+        self.settings = settings
+        is_listed = settings.discover_dns or settings.discover_prefill_dns
+        self.core = core = RoutingCore(
+            policy,
+            settings.routing,
+            router_id=router_id,
+            models=settings.models,
+            adapters=settings.adapters,
+            members=DnsMembers(settings.engine) if is_listed else None,
+        )
+        self.prompts = PromptService(
+            settings.tokenizer, settings.chat_template, self._engine_urls, engine_api_key
+        )
+        self.readiness = Readiness(core.fleet, settings.min_workers)
+        self.monitor = Monitor(core, self.readiness, self.prompts, bus)
+        self.link = BusLink(bus, settings.pool, core, settings.share_load)
+        self._engine_api_key = engine_api_key
+
+    @property
+    def dialect(self) -> Dialect:
+        """Prompts are rendered before a worker is chosen."""
+        for worker in self.core.fleet.workers.values():
+            return dialect_of(worker.engine)
+        return dialect_of(self.settings.engine)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """A background task that fails ends the block with its error."""
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.prompts.close)
+            await self.prompts.start()
+            stack.push_async_callback(self.link.close)
+            await self.link.start()
+            self.readiness.on_bus_started(time.monotonic())
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(work) for work in self._background_work()]
+                try:
+                    yield
+                finally:
+                    for task in tasks:
+                        task.cancel()
+
+    def _background_work(self) -> Iterator[Coroutine[None, None, None]]:
+        settings, fleet = self.settings, self.core.fleet
+        yield self._tick()
+        yield self.link.share_regularly()
+        yield self.link.share_choices()
+        yield self._sweep()
+        yield self.monitor.run()
+        yield probe_workers(fleet, self._engine_api_key)
+        names = ((settings.discover_dns, False), (settings.discover_prefill_dns, True))
+        for name, is_prefill in names:
+            if name is not None and fleet.listing is not None:
+                yield follow_dns(fleet, fleet.listing, name, is_prefill)
+
+    async def _tick(self) -> None:
+        while True:
+            if await self.link.call_roll_if_connected():
+                self.readiness.on_roll_call(time.monotonic())
+            now = time.monotonic()
+            self.core.tick(now)
+            self.link.fetch_snapshots(now)
+            self.prompts.use_model(self.core.fleet.model_source)
+            self.readiness.update(self.prompts.loading, now)
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(0 if self.core.fleet.sweep() else SWEEP_CHECK_SECONDS)
+
+    def _engine_urls(self) -> list[str]:
+        workers = self.core.fleet.workers.values()
+        return [worker.url for worker in workers if worker.state == "ready"]

@@ -1,0 +1,254 @@
+"""One request, from its arrival to its end, over every attempt. All front ends report here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kvroute_router.base.metrics import Outcome, Phase
+from kvroute_router.base.refusals import Refusal
+from kvroute_router.base.timers import Timer
+from kvroute_router.routing.chooser import Choice, Plan
+from kvroute_router.routing.lease import Lease
+from kvroute_router.routing.queue import QueueEntry
+from kvroute_router.routing.request import RouteRequest
+
+if TYPE_CHECKING:
+    from kvroute_router.routing.core import RoutingCore
+
+# Events may trail a request's last token by a batch window and a trip over the bus.
+REPORT_GRACE_SECONDS = 1.0
+# Where the engine's events will say when prefill ends, the estimate is only a backstop.
+ESTIMATE_MARGIN = 2.0
+
+OnDecision = Callable[["RoutedRequest"], None]
+
+
+class RoutedRequest:
+    """It waits (`entry`), runs (`lease`, after `prefill` in a hand-off), or has a `refusal`.
+
+    A front end reports `sent`, `accepted`, `first_token`, `output` and `usage`, or `fail`, and
+    always `end`. Reports about an attempt that is over are ignored.
+    """
+
+    def __init__(self, core: "RoutingCore", request: RouteRequest, on_decision: OnDecision) -> None:
+        self.core = core
+        self.request = request
+        self.entry: QueueEntry[RoutedRequest] | None = None
+        self.lease: Lease | None = None
+        self.prefill: Lease | None = None
+        self.refusal: Refusal | None = None
+        self.attempts = 0
+        # A stream that is continued on another worker has one first token.
+        self.first_token_at: float | None = None
+        self._on_decision = on_decision
+        self._output_tokens = self._sampled_tokens = 0
+        self._sampled_at = 0.0
+        self._backstop: Timer | None = None
+
+    def begin(self, plan: Plan, now: float) -> None:
+        """For the core: starts an attempt."""
+        self.attempts += 1
+        self._output_tokens = self._sampled_tokens = 0
+        self.lease = lease = self._take(plan.main, "decode" if plan.prefill else "both", now)
+        self.prefill = self._take(plan.prefill, "prefill", now) if plan.prefill else None
+        if not self.request.is_streaming and self.prefill is None:
+            margin = ESTIMATE_MARGIN if lease.pending and lease.expects_report else 1.0
+            estimate = self.core.latency.estimate_seconds(lease.target, lease.work.tokens)
+            due_at = lease.work.began_at + margin * estimate
+            self._backstop = self.core.timers.at(due_at, partial(self._release_prefill, lease))
+        self._on_decision(self)
+
+    def refuse(self, refusal: Refusal) -> None:
+        """For the core: ends the request."""
+        self.lease, self.prefill, self.refusal = None, None, refusal
+        self.core.metrics.count_refusal(refusal.status, refusal.code)
+        self._on_decision(self)
+
+    def sent(self, lease: Lease, now: float) -> None:
+        """The request has been written to the engine."""
+        if not lease.is_ended:
+            self.core.metrics.phases[lease.phase].dispatch.observe(now - lease.started_at)
+
+    def accepted(self, lease: Lease, now: float) -> None:
+        """The engine has answered with a 2xx status."""
+        if lease.is_ended or lease.is_accepted:
+            return
+        lease.is_accepted = True
+        core, request, target = self.core, self.request, lease.target
+        if request.session_id is not None and lease is self.lease:
+            core.sessions.bind(request.session_id, lease.worker.id, target.rank, now)
+            core.in_flight.has_news = True
+        if lease.hashes and target.routing != "exact" and not target.is_removed:
+            core.fleet.remember(target, lease.hashes, now)
+
+    def first_token(self, now: float) -> None:
+        """Generated content has arrived; a chunk with only a role is none. Streams only."""
+        lease = self.lease
+        if lease is None or lease.is_ended or self._sampled_tokens:
+            return
+        self.accepted(lease, now)
+        self._sampled_tokens, self._sampled_at = 1, now
+        self._output_tokens = max(self._output_tokens, 1)
+        self._on_prefilled(lease, now)
+
+    def output(self, total_tokens: int, now: float) -> None:
+        """The output so far. Worth reporting only from the lease's `next_block_at` on."""
+        lease = self.lease
+        if lease is None or lease.is_ended:
+            return
+        self._output_tokens = total_tokens
+        if total_tokens < lease.next_block_at:
+            return
+        if 0 < self._sampled_tokens < total_tokens:
+            gap = (now - self._sampled_at) / (total_tokens - self._sampled_tokens)
+            self.core.metrics.phases[lease.phase].inter_token.observe(gap)
+            self._sampled_tokens, self._sampled_at = total_tokens, now
+        lease.grow(total_tokens)
+
+    def usage(
+        self, lease: Lease, prompt: int | None, cached: int | None, output: int | None
+    ) -> None:
+        """The engine's own token counts, at most once a lease. None for any that it left out."""
+        if lease.is_ended:
+            return
+        if output is not None and lease is self.lease:
+            self._output_tokens = output
+        prompts, core = self.request.prompts, self.core
+        if not prompt or len(prompts) != 1 or self.request.by_load:
+            return
+        if prompts[0].exact:
+            core.self_check.record("prompt_length", prompt == lease.prompt_tokens)
+        # The decode side counts transferred blocks as cached.
+        if cached is None or lease.phase == "decode":
+            return
+        core.traffic.reported_hit_rate.add(cached, prompt, lease.started_at)
+        if lease.expects_report and prompts[0].exact:
+            core.self_check.record("cached_tokens", _was_predicted(lease, cached))
+
+    def stored_response(self, lease: Lease, response_id: str, now: float) -> None:
+        """The engine keeps this response, so requests that name it must come back to it."""
+        self.core.responses.bind(response_id, lease.worker.id, lease.target.rank, now)
+        self.core.in_flight.has_news = True
+
+    def end_prefill(self, outcome: Outcome, now: float) -> None:
+        """The prefill side of a hand-off is over. Otherwise it ends with the attempt."""
+        if self.prefill is not None:
+            self._release(self.prefill, outcome, now)
+
+    def fail(self, culprit: Lease | None, may_retry: bool, now: float) -> bool:
+        """Ends the attempt, and blames the culprit's worker. True if another attempt follows."""
+        if self.lease is None or self.lease.is_ended:
+            return False
+        if culprit is not None and not culprit.is_ended:
+            self.request.failed_workers.add(culprit.worker.id)
+            self.core.fleet.on_request_failed(culprit.worker, now)
+        self.end_prefill(Outcome.FAILED if culprit is self.prefill else Outcome.CANCELLED, now)
+        self._release(self.lease, Outcome.RETRIED if may_retry else Outcome.FAILED, now)
+        if may_retry:
+            self.core.place(self, now)
+        return may_retry and self.refusal is None
+
+    def end(self, outcome: Outcome, now: float) -> None:
+        """Once: leaves the queue or frees the leases, and counts the request."""
+        if self.entry is not None:
+            self.core.unqueue(self, was_served=False)
+            self.core.metrics.phases["both"].outcomes[outcome].inc()
+        elif self.lease is not None:
+            self.end_prefill(Outcome.CANCELLED, now)
+            self._release(self.lease, outcome, now)
+
+    def _take(self, choice: Choice, phase: Phase, now: float) -> Lease:
+        core = self.core
+        lease = Lease(core.in_flight, core.latency, choice, phase, now, self._on_reported)
+        core.chooser.tell_policy(core.policy.on_lease_start, lease, now)
+        return lease
+
+    def _release(self, lease: Lease, outcome: Outcome, now: float) -> None:
+        if lease.is_ended:
+            return
+        core = self.core
+        if outcome is Outcome.OK:
+            self.accepted(lease, now)
+            lease.worker.ejection.on_success()
+            if lease is self.prefill:
+                self._on_prefilled(lease, now)
+        had_prefill = lease.release(now)
+        core.chooser.tell_policy(core.policy.on_lease_end, lease, outcome, now)
+        if self._backstop is not None:
+            self._backstop.cancel()
+        may_be_reported = outcome is Outcome.OK or (
+            outcome is Outcome.CANCELLED and lease.is_accepted
+        )
+        if lease.pending is not None and may_be_reported:
+            core.timers.at(now + REPORT_GRACE_SECONDS, partial(self._give_up, lease, outcome))
+        else:
+            lease.withdraw_blocks()
+        if had_prefill:
+            core.release_held(now)
+        self._count(lease, outcome)
+
+    def _count(self, lease: Lease, outcome: Outcome) -> None:
+        metrics = self.core.metrics.phases[lease.phase]
+        metrics.outcomes[outcome].inc()
+        if outcome is Outcome.RETRIED or not lease.is_accepted:
+            return
+        if self.request.prompts and lease.prompt_tokens:
+            metrics.input_tokens.observe(lease.prompt_tokens)
+            metrics.predicted_hit_rate.observe(lease.reusable_tokens / lease.prompt_tokens)
+        if self._output_tokens and lease is self.lease:
+            metrics.output_tokens.observe(self._output_tokens)
+
+    def _on_reported(self, lease: Lease, now: float) -> None:
+        """The engine's events have named the prompt's last block."""
+        lease.withdraw_blocks()
+        lease.target.unconfirmed_prompts = 0
+        self.core.self_check.record("blocks_reported", True)
+        if not self.request.is_streaming and lease.phase == "both" and not lease.is_ended:
+            self._on_prefilled(lease, now)
+
+    def _give_up(self, lease: Lease, outcome: Outcome, now: float) -> None:
+        """Stops waiting for the events of a request that has ended."""
+        if lease.pending is None:
+            return
+        lease.withdraw_blocks()
+        target = lease.target
+        was_due = outcome is Outcome.OK and lease.phase != "decode"
+        if was_due and lease.expects_report and target.reports_blocks:
+            target.unconfirmed_prompts += 1
+            # Silence is a different fault from events about other blocks.
+            target.is_eventless = target.stored_at < lease.started_at
+            if not target.is_eventless:
+                self.core.self_check.record("blocks_reported", False)
+
+    def _on_prefilled(self, lease: Lease, now: float) -> None:
+        if lease.prefilled_at is not None:
+            return
+        lease.prefilled_at = now
+        core, waited = self.core, now - self.request.arrived_at
+        ttft = core.metrics.phases[lease.phase].ttft
+        if lease.phase != "decode":
+            core.latency.observe(lease.target, lease.work.tokens, now - lease.work.began_at)
+        elif self.prefill is not None and self.prefill.prefilled_at is not None:
+            core.metrics.kv_transfer.observe(now - self.prefill.prefilled_at)
+        if lease.phase == "prefill":
+            ttft.observe(waited)
+        elif self.first_token_at is None:
+            self.first_token_at = now
+            core.traffic.on_first_token(waited, now)
+            if self._sampled_tokens:
+                ttft.observe(waited)
+        self._release_prefill(lease, now)
+
+    def _release_prefill(self, lease: Lease, now: float) -> None:
+        if lease.release_prefill(now):
+            self.core.release_held(now)
+
+
+def _was_predicted(lease: Lease, cached_tokens: int) -> bool:
+    """At least what was reported, at most what was also pending. The last token never hits."""
+    whole_blocks = (lease.prompt_tokens - 1) // lease.block_size * lease.block_size
+    least = min(lease.cached_tokens, whole_blocks)
+    # Engines count what they load from a lower tier in full, and we at a discount.
+    if len(lease.target.copy.holders) > 1:
+        return least <= cached_tokens
+    return least <= cached_tokens < lease.reusable_tokens + lease.block_size

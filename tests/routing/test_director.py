@@ -1,0 +1,91 @@
+"""Whole requests through the director, with no socket."""
+
+import asyncio
+import time
+
+import msgspec
+import pytest
+
+from kvroute_common.bus.memory import MemoryBus
+from kvroute_common.wire import Heartbeat, RankState
+from kvroute_router.base.errors import ApiError
+from kvroute_router.base.metrics import Outcome
+from kvroute_router.models.pool import ModelPool
+from kvroute_router.models.settings import PoolSettings
+from kvroute_router.models.table import ModelTable
+from kvroute_router.requests.director import Director
+from kvroute_router.routing.policies import load_policy
+from kvroute_router.routing.settings import RoutingSettings
+from support.pool import chat
+from support.proxied import CHAT
+
+
+def join(pool, name, engine="vllm", **traits):
+    traits = {"models": (pool.settings.pool,), "block_size": 16, **traits}
+    heartbeat = Heartbeat(name, f"http://{name}:8000", engine, (RankState(0, 1, 0),), **traits)
+    pool.core.fleet.apply(heartbeat, time.monotonic())
+
+
+@pytest.fixture
+async def director():
+    routing = RoutingSettings(saturation_tokens=100)
+    settings = [PoolSettings(pool=name, tokenizer="builtin", routing=routing) for name in "ab"]
+    pools = [ModelPool(each, load_policy("kv"), MemoryBus(), "router") for each in settings]
+    for pool in pools:
+        await pool.prompts.start()
+        join(pool, f"{pool.settings.pool}0")
+    yield Director(ModelTable(pools))
+    for pool in pools:
+        await pool.prompts.close()
+
+
+async def route(director, body):
+    prepared = await director.prepare(CHAT, msgspec.json.encode(body), {})
+    return await director.route(prepared.pool, prepared.request)
+
+
+def count(core, outcome):
+    labels = {"outcome": outcome, "phase": "both"}
+    return core.metrics.registry.get_sample_value("kvroute_requests_total", labels)
+
+
+async def test_a_request_fails_over_and_ends_with_no_socket(director):
+    pool = director.table.pools["a"]
+    join(pool, "a1")
+    routed = await route(director, chat(50, model="a", stream=True))
+    first = routed.lease
+    assert first.target.own_prefill_tokens > 50
+    assert routed.fail(first, True, time.monotonic())
+    assert {first.worker.id, routed.lease.worker.id} == {"a0", "a1"}
+    routed.first_token(time.monotonic())
+    assert routed.lease.target.own_prefill_tokens == 0
+    routed.end(Outcome.OK, time.monotonic())
+    assert (pool.core.in_flight.open_leases, count(pool.core, "ok")) == (0, 1)
+
+
+async def test_two_pools_in_one_process_share_no_worker_and_no_queue(director):
+    busy = await route(director, chat(20_000, model="a", stream=True))
+    waiting = asyncio.create_task(route(director, chat(200, 1, model="a")))
+    other = await route(director, chat(200, model="b"))
+    await asyncio.sleep(0)
+    assert (busy.lease.worker.id, other.lease.worker.id) == ("a0", "b0")
+    assert (len(busy.core.queue), len(other.core.queue)) == (1, 0)
+    busy.end(Outcome.OK, time.monotonic())
+    assert (await waiting).lease.worker.id == "a0"
+    with pytest.raises(ApiError, match="`c` does not exist"):
+        await route(director, chat(5, model="c"))
+
+
+@pytest.mark.parametrize("is_released_too", [False, True])
+async def test_a_client_that_leaves_the_queue_leaves_nothing_behind(director, is_released_too):
+    blocker = await route(director, chat(20_000, model="a", stream=True))
+    waiter, core = asyncio.create_task(route(director, chat(300, 1, model="a"))), blocker.core
+    await asyncio.sleep(0)
+    assert len(core.queue) == 1
+    waiter.cancel()
+    if is_released_too:
+        blocker.end(Outcome.OK, time.monotonic())
+    with pytest.raises(asyncio.CancelledError):
+        await waiter
+    blocker.end(Outcome.OK, time.monotonic())
+    assert (len(core.queue), core.in_flight.open_leases, count(core, "cancelled")) == (0, 0, 1)
