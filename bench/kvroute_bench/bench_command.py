@@ -12,10 +12,17 @@ import uvloop
 from kvroute_bench.live import replay
 from kvroute_bench.live.bodies import PromptForm
 from kvroute_bench.live.replay import MAX_IN_FLIGHT
-from kvroute_bench.options import WORKLOADS_HELP, trace_options
+from kvroute_bench.options import (
+    DEFAULT_SECONDS,
+    USERS,
+    WORKLOADS_HELP,
+    chosen_trace,
+    endpoint_options,
+    trace_options,
+)
 from kvroute_bench.progress import progress_bar
 from kvroute_bench.report import Summary, format_json, format_table
-from kvroute_bench.traces import load_trace
+from kvroute_bench.traces.users import CROWD_STEPS, Crowd
 from kvroute_common.flags import Number
 
 log = logging.getLogger(__name__)
@@ -25,10 +32,18 @@ _NOTABLE_LAG_MS = 1000
 
 @click.command(epilog=WORKLOADS_HELP)
 @trace_options
-@click.option("--url", required=True, help="An OpenAI endpoint, such as http://127.0.0.1:8000.")
-@click.option("--model", help="The model to ask for.  [default: the first that the endpoint lists]")
-@click.option("--api-key", help="Sent as a bearer token.")
-@click.option("--speed", type=Number(0.001, 1e6), default=1.0, help="Send this many times faster.")
+@endpoint_options
+@click.option(
+    "--speed",
+    type=Number(0.001, 1e6),
+    default=1.0,
+    help="Send this many times faster. With --users, it divides their pauses.",
+)
+@click.option(
+    "--users",
+    type=USERS,
+    help="This many users each play one session after another, and wait for replies.",
+)
 @click.option(
     "--scale-down",
     type=click.IntRange(1, 2**16),
@@ -61,10 +76,7 @@ _NOTABLE_LAG_MS = 1000
 )
 def command(
     source: str,
-    limit: int | None,
-    rate: float | None,
-    seed: int,
-    chunk_tokens: int,
+    users: int | None,
     as_json: bool,
     url: str,
     speed: float,
@@ -80,13 +92,18 @@ def command(
     Examples:
       kvroute bench chat --url http://127.0.0.1:8000 --limit 500
       kvroute bench conversation_trace.jsonl --url http://127.0.0.1:8000 --speed 3 --json
+      kvroute bench coding --url http://127.0.0.1:8000 --users 24 --seconds 600
     """
-    trace = load_trace(source, limit=limit, rate=rate, seed=seed, chunk_tokens=chunk_tokens)
-    trace = trace.scaled_down(scale_down).sped_up(speed)
+    trace = chosen_trace(source, sending, bool(users)).scaled_down(scale_down).sped_up(speed)
+    seconds = sending.pop("seconds") or DEFAULT_SECONDS
+    crowd = Crowd(users, seconds) if users else None
     _allow_open_files(2 * MAX_IN_FLIGHT)
     label = f"{len(trace.requests):,} requests over {trace.duration_s:,.0f} s"
-    with progress_bar(label, len(trace.requests)) as step:
-        summary = uvloop.run(replay(trace, url, on_done=step, **sending))
+    steps = len(trace.requests)
+    if crowd:
+        label, steps = f"{users:,} users for {seconds:,g} s", CROWD_STEPS
+    with progress_bar(label, steps) as step:
+        summary = uvloop.run(replay(trace, url, crowd=crowd, on_done=step, **sending))
     _explain_gaps(summary)
     click.echo(format_json(summary) if as_json else format_table({"endpoint": summary}))
     if summary.failed:

@@ -1,14 +1,17 @@
 """What a run measured, as a table or as JSON. `bench`, `simulate` and `demo` share it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from kvroute_bench.traces.users import Crowd
+
 # Failures are grouped by their message; further kinds are counted as "other".
 MAX_ERROR_KINDS = 10
+QUICK_TTFT_MS = 1000
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -24,12 +27,17 @@ class Summary(msgspec.Struct, kw_only=True):
     ttft_p50_ms: float | None
     ttft_p90_ms: float | None
     ttft_p99_ms: float | None
+    ttft_max_ms: float | None = None
     itl_mean_ms: float | None
     itl_p50_ms: float | None
     itl_p99_ms: float | None
     # The most uncached prompt tokens that any worker took, over the workers' mean.
     imbalance: float | None
     requests_by_worker: dict[str, int]
+    # Only from a closed loop. A quick turn had its first token within QUICK_TTFT_MS.
+    users: int | msgspec.UnsetType = msgspec.UNSET
+    turns_per_minute: float | msgspec.UnsetType = msgspec.UNSET
+    quick_turns_per_minute: float | msgspec.UnsetType = msgspec.UNSET
     # Only from a simulation. `workers` is a count, or prefill and decode counts as in "2+6".
     workers: str | msgspec.UnsetType = msgspec.UNSET
     speed: float | msgspec.UnsetType = msgspec.UNSET
@@ -66,6 +74,14 @@ class Tally:
         self._requests_by_worker: Counter[str] = Counter()
         self._uncached_by_worker: Counter[str] = Counter()
 
+    def end_warm_up(self) -> None:
+        """Forgets everything so far but failures."""
+        self._ttfts.clear()
+        self._token_gaps.clear()
+        self._prompt_tokens, self._cached_tokens = 0, None
+        for by_worker in (self._requests_by_worker, self._uncached_by_worker):
+            by_worker.subtract(by_worker.copy())
+
     def expect_worker(self, worker: str) -> None:
         """Counts the worker in the balance even if it gets no request."""
         self._requests_by_worker[worker] += 0
@@ -89,6 +105,20 @@ class Tally:
         is_listed = reason in self._errors or len(self._errors) < MAX_ERROR_KINDS
         self._errors[reason if is_listed else "other"] += 1
 
+    def crowd_summary(self, crowd: Crowd, unfinished_ttfts_s: Iterable[float]) -> Summary:
+        """Turns that the end cut short count in TTFT with their wait, so none can hide there."""
+        minutes = (crowd.seconds - crowd.warm_up_s) / 60
+        turns = self._ttfts.total()
+        quick = sum(count for ms, count in self._ttfts.items() if ms <= QUICK_TTFT_MS)
+        for ttft_s in unfinished_ttfts_s:
+            self._ttfts.add(ttft_s, 1)
+        summary = self.summary(crowd.seconds)
+        summary.requests = turns + summary.failed
+        summary.users = crowd.users
+        summary.turns_per_minute = round(turns / minutes, 2)
+        summary.quick_turns_per_minute = round(quick / minutes, 2)
+        return summary
+
     def summary(self, duration_s: float) -> Summary:
         ttft_mean, ttft_p50, ttft_p90, ttft_p99 = self._ttfts.mean_p50_p90_p99_ms()
         itl_mean, itl_p50, _, itl_p99 = self._token_gaps.mean_p50_p90_p99_ms()
@@ -103,6 +133,7 @@ class Tally:
             ttft_p50_ms=ttft_p50,
             ttft_p90_ms=ttft_p90,
             ttft_p99_ms=ttft_p99,
+            ttft_max_ms=max(self._ttfts, default=None),
             itl_mean_ms=itl_mean,
             itl_p50_ms=itl_p50,
             itl_p99_ms=itl_p99,
@@ -120,6 +151,8 @@ def _milliseconds(value: float) -> str:
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "turns_per_minute": ("turns/min", "{:,.1f}".format),
+    "quick_turns_per_minute": ("within 1 s", "{:,.1f}".format),
     "hit_rate": ("hit rate", "{:.1%}".format),
     "pooled_lru_hit_rate": ("pooled LRU", "{:.1%}".format),
     "ttft_mean_ms": ("TTFT mean", _milliseconds),

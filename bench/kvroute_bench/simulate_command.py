@@ -10,16 +10,26 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from kvroute_bench.options import WORKLOADS_HELP, CommaSeparated, trace_options
+from kvroute_bench.options import (
+    DEFAULT_SECONDS,
+    USERS,
+    WORKLOADS_HELP,
+    CommaSeparated,
+    check_folder,
+    chosen_trace,
+    trace_options,
+)
 from kvroute_bench.progress import progress_bar
 from kvroute_bench.report import Summary, format_json, format_table
 from kvroute_bench.sim.blocks import tokenized
 from kvroute_bench.sim.scenario import Elasticity, Pool, RemovalOrder, Scenario
 from kvroute_bench.sim.sizing import MAX_WORKERS, fewest_workers
 from kvroute_bench.sim.sweep import Point, Sweep, by_policy, labelled
-from kvroute_bench.traces import Trace, load_trace
+from kvroute_bench.traces import Trace
+from kvroute_bench.traces.users import Crowd
 from kvroute_common.errors import UserError
 from kvroute_common.flags import Number
+from kvroute_mocker.profiles import host_cache_option, profile_option
 from kvroute_operator.spec import Autoscaling
 from kvroute_router.prompts import load_encoder
 from kvroute_router.routing.policies import POLICIES, load_policy
@@ -78,11 +88,18 @@ class AutoscalingType(click.ParamType[Autoscaling]):
     "speeds",
     type=CommaSeparated(Number(0.001, 1e6), "x"),
     default="1",
-    help="Loads to try, as multiples of the trace's rate.",
+    help="Loads to try, as multiples of the trace's rate. With --users, it divides their pauses.",
 )
+@click.option(
+    "--users",
+    type=CommaSeparated(USERS, "n"),
+    help="Numbers of users to try. Each plays one session after another, and waits for replies.",
+)
+@profile_option
 @click.option(
     "--cache-tokens", type=click.IntRange(1, 2**32), default=524_288, help="Each worker's KV cache."
 )
+@host_cache_option
 @click.option(
     "--block-size",
     type=click.IntRange(1, 2**16),
@@ -137,6 +154,7 @@ def command(
     policies: list[str],
     pools: list[Pool],
     speeds: list[float],
+    users: list[int] | None,
     ttft_target_ms: float | None,
     chart: Path | None,
     as_json: bool,
@@ -145,11 +163,12 @@ def command(
     """Replay a trace through the real routing code and simulated engines, in virtual time.
 
     TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. Every
-    combination of --policy, --workers and --speed is run.
+    combination of --policy, --workers, --speed and --users is run.
 
     \b
     Examples:
       kvroute simulate chat --policy kv,least-loaded,round-robin
+      kvroute simulate coding --users 24,48,80 --workers 4 --cache-tokens 1048576
       kvroute simulate trace.jsonl --speed 1,2,3,4 --chart sweep.svg
       kvroute simulate trace.jsonl --ttft-target-ms 1000
       kvroute simulate long --policy kv --workers 8,2+6,4+4
@@ -165,8 +184,13 @@ def command(
         # Simulated workers come and go by the hundred.
         logging.getLogger("kvroute_router").setLevel(logging.WARNING)
 
-    sweep = Sweep(*_prepare(source, options))
-    points = [Point(policy, pool, x) for pool, x, policy in product(pools, speeds, policies)]
+    sweep = Sweep(*_prepare(chosen_trace(source, options, bool(users)), options))
+    seconds = options["seconds"] or DEFAULT_SECONDS
+    crowds: list[Crowd | None] = [Crowd(count, seconds) for count in users] if users else [None]
+    points = [
+        Point(policy, pool, speed, crowd)
+        for pool, speed, crowd, policy in product(pools, speeds, crowds, policies)
+    ]
     if ttft_target_ms:
         points = [_sized(sweep, point, ttft_target_ms) for point in points]
     results = {point: sweep.run(point) for point in points}
@@ -189,14 +213,10 @@ def _check_chart(path: Path) -> None:
         raise UserError("--chart needs matplotlib: pip install 'kvroute[chart]'")
     if path.suffix.lower() not in CHART_SUFFIXES:
         raise UserError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise UserError(f"cannot write {path}: there is no folder {path.parent}")
+    check_folder(path)
 
 
-def _prepare(source: str, options: dict[str, Any]) -> tuple[Trace, Scenario]:
-    trace = load_trace(
-        source, **{name: options[name] for name in ("limit", "rate", "seed", "chunk_tokens")}
-    )
+def _prepare(trace: Trace, options: dict[str, Any]) -> tuple[Trace, Scenario]:
     is_log = trace.requests[0].logged is not None
     block_size = options["block_size"] or (LOG_BLOCK_SIZE if is_log else trace.chunk_tokens)
     if options["cache_tokens"] < block_size:
@@ -215,6 +235,8 @@ def _prepare(source: str, options: dict[str, Any]) -> tuple[Trace, Scenario]:
         routing = replace(routing, wake_seconds=elasticity.startup_s + routing.queue_seconds)
     return trace, Scenario(
         cache_tokens=options["cache_tokens"],
+        host_cache_tokens=options["host_cache_tokens"],
+        timing=options["timing"],
         block_size=block_size,
         worker_speeds=tuple(options["worker_speeds"]),
         routers=options["routers"],

@@ -19,6 +19,7 @@ COMMANDS = {
     "mocker": ("kvroute_mocker.command", "Run a simulated engine."),
     "bench": ("kvroute_bench.bench_command", "Replay a trace against an OpenAI endpoint."),
     "simulate": ("kvroute_bench.simulate_command", "Replay a trace in virtual time."),
+    "calibrate": ("kvroute_bench.calibrate_command", "Measure an engine's timing, for simulate."),
 }
 
 

@@ -11,6 +11,7 @@ from kvroute_common import wire
 from kvroute_common.flags import PORT, Number
 from kvroute_common.serving import run_until_signalled
 from kvroute_mocker.config import MockerConfig
+from kvroute_mocker.profiles import host_cache_option, profile_option
 from kvroute_mocker.server import Mocker
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ DEFAULTS = MockerConfig()
     default=DEFAULTS.cache_tokens,
     help="Size of each DP rank's KV cache.",
 )
+@host_cache_option
 @click.option(
     "--dp-size",
     type=click.IntRange(1, wire.MAX_RANKS),
@@ -81,11 +83,12 @@ DEFAULTS = MockerConfig()
     show_default="131072, or the cache if smaller",
     help="Most tokens in a prompt and its output.",
 )
+@profile_option
 @click.option(
     "--speedup",
     type=Number(0.001, 1_000_000),
     default=DEFAULTS.speedup,
-    help="Run this many times faster than the timing model.",
+    help="Run this many times faster than the profile.",
 )
 @click.option(
     "--startup-seconds",

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from kvroute_common import wire
 from kvroute_common.errors import UserError
-from kvroute_mocker.core import EngineConfig
+from kvroute_mocker.core import DEFAULT_TIMING, EngineConfig, Timing
+from kvroute_mocker.core.host import CopyingHostCache, HostCache, MovingHostCache
 
 MAX_MODEL_LEN = 131_072
 SGLANG_BOOTSTRAP_PORT = 8998
@@ -18,6 +19,7 @@ class Habits(NamedTuple):
     """Where an engine's cache and hand-offs differ from the others'."""
 
     merges_copies: bool = True
+    host_cache: type[HostCache] = CopyingHostCache
     handoff_seconds: float = 30.0
     # If not 0, both workers get the request at once, and meet at this port of the prefill worker.
     rendezvous_port: int = 0
@@ -26,7 +28,7 @@ class Habits(NamedTuple):
 HABITS: dict[wire.Engine, Habits] = {
     "vllm": Habits(merges_copies=False),
     "sglang": Habits(handoff_seconds=300.0, rendezvous_port=SGLANG_BOOTSTRAP_PORT),
-    "trtllm": Habits(),
+    "trtllm": Habits(host_cache=MovingHostCache),
 }
 
 
@@ -53,9 +55,11 @@ class MockerConfig:
 
     block_size: int = 16
     cache_tokens: int = 524_288
+    host_cache_tokens: int = 0
     dp_size: int = 1
     max_num_seqs: int = 256
     max_model_len: int | None = None
+    timing: Timing = DEFAULT_TIMING
     speedup: float = 1.0
     startup_seconds: float = 0.0
 
@@ -102,9 +106,12 @@ class MockerConfig:
     def engine_config(self) -> EngineConfig:
         return EngineConfig(
             cache_tokens=self.cache_tokens,
+            host_cache_tokens=self.host_cache_tokens,
+            host_cache=self.habits.host_cache,
             block_size=self.block_size,
             dp_size=self.dp_size,
             max_num_seqs=self.max_num_seqs,
+            timing=self.timing,
             speedup=self.speedup,
             merge_copies=self.habits.merges_copies,
             hold_seconds=self.handoff_timeout_seconds,

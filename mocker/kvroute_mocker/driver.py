@@ -103,8 +103,8 @@ class Driver(Listener):
     def renew_hold(self, generation: Generation) -> None:
         self._command(self.engine.renew_hold, generation)
 
-    def reset_cache(self) -> bool:
-        succeeded = self.engine.reset_cache(self._now())
+    def reset_cache(self, keeps_host: bool = False) -> bool:
+        succeeded = self.engine.reset_cache(self._now(), keeps_host)
         self._set_timer()
         return succeeded
 

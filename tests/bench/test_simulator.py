@@ -14,9 +14,9 @@ from kvroute_router.routing.settings import RoutingSettings
 
 def test_a_lone_request_takes_what_the_timing_model_says():
     summary = simulate(Trace([Request(0, 2048, 11, (0, 1, 2, 3))]), Scenario(pool=Pool(2)))
-    two_hops_ms, prefill_ms = 1, 16.5 + 0.01518 * 2048 + 4.21e-7 * 2048**2
+    two_hops_ms, prefill_ms = 1, 6 + 0.022 * 2048 + 0.95e-6 * 2048**2 / 2
     assert summary.ttft_mean_ms == pytest.approx(two_hops_ms + prefill_ms, abs=0.01)
-    assert summary.itl_mean_ms == pytest.approx(6 + 4e-5 * 2053, abs=0.01)
+    assert summary.itl_mean_ms == pytest.approx(6 + 4.3e-5 * 2053, abs=0.01)
     assert (summary.hit_rate, summary.imbalance) == (0, 2)
 
 

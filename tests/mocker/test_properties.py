@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvroute_mocker.core import Handoff, Request
+from kvroute_common.wire import Tier
+from kvroute_mocker.core import Handoff, Request, Timing
+from kvroute_mocker.core.host import CopyingHostCache, MovingHostCache
 from support.scheduling import BLOCK, Recorder
 
 CAPACITY = 14
@@ -71,12 +73,17 @@ def check_blocks_add_up(rig):
 
 
 @settings(max_examples=150)
-@given(scripts, st.booleans(), st.integers(1, 2))
-def test_blocks_add_up_requests_end_and_events_replay_to_the_cache(script, merge_copies, dp_size):
+@given(scripts, st.booleans(), st.integers(1, 2), st.sampled_from([0, 3, 9, 30]), st.booleans())
+def test_blocks_add_up_requests_end_and_events_replay_to_the_cache(
+    script, merge_copies, dp_size, host_blocks, moves
+):
     rig = Recorder(
         CAPACITY,
         merge_copies=merge_copies,
         dp_size=dp_size,
+        host_cache_tokens=host_blocks * BLOCK,
+        host_cache=MovingHostCache if moves and merge_copies else CopyingHostCache,
+        timing=Timing(reload_token_ms=2),
         max_prefill_tokens=10,
         max_num_seqs=4,
         hold_seconds=0.2,
@@ -88,6 +95,10 @@ def test_blocks_add_up_requests_end_and_events_replay_to_the_cache(script, merge
         held = {block_hash: len(copies) for block_hash, copies in scheduler.cache.copies.items()}
         assert rig.announced_copies(rank) == held
         assert not merge_copies or set(held.values()) <= {1}
+        assert rig.announced_copies(rank, Tier.HOST) == dict.fromkeys(
+            scheduler.cache.host.blocks, 1
+        )
+        assert len(scheduler.cache.host.blocks) <= host_blocks
         load = rig.engine.loads[rank]
         assert load.used_blocks == load.active_prefill_tokens == load.active_decode_blocks == 0
 

@@ -13,12 +13,12 @@ from support.scheduling import BLOCK, Recorder, request
 CAPTURE = Path(__file__).parents[1] / "data/vllm-set-a/http.jsonl"
 
 
-def prefill_seconds(tokens):
-    return (16.5 + 0.01518 * tokens + 4.21e-7 * tokens**2) / 1000
+def prefill_seconds(tokens, cached=0):
+    return (6 + 0.022 * tokens + 0.95e-6 * tokens * (cached + tokens / 2)) / 1000
 
 
 def decode_seconds(context_tokens):
-    return (6 + 4e-5 * context_tokens) / 1000
+    return (6 + 4.3e-5 * context_tokens) / 1000
 
 
 @pytest.mark.parametrize("speedup", [1, 0.5, 10])
@@ -31,6 +31,14 @@ def test_passes_follow_the_timing_model(speedup):
     assert times[4] - times[1] == pytest.approx(decoding / speedup)
 
 
+def test_new_tokens_attend_to_cached_ones_and_to_earlier_chunks():
+    rig = Recorder(blocks=30_000)
+    rig.run(request(100_000))
+    assert rig.now == pytest.approx(prefill_seconds(100_000) + 12 * 0.006)
+    rig.run(request(101_000))
+    assert rig.values("pass")[-1].seconds == pytest.approx(prefill_seconds(1000, 100_000))
+
+
 def test_a_newcomer_joins_the_next_pass_which_pays_for_prefill_and_decode():
     rig = Recorder(blocks=1000)
     rig.submit(request(1000, 4))
@@ -38,7 +46,7 @@ def test_a_newcomer_joins_the_next_pass_which_pays_for_prefill_and_decode():
     rig.run(request(500, 1, chain=2))
     mixed = rig.values("pass")[1]
     assert (mixed.prefill_tokens, mixed.decode_tokens, mixed.batch_size) == (500, 1, 2)
-    assert mixed.seconds == pytest.approx(prefill_seconds(500) + decode_seconds(1001))
+    assert mixed.seconds == pytest.approx(prefill_seconds(500) + decode_seconds(1001) - 0.006)
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_and_the_next_waits_its_turn():

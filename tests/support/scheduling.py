@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 
-from kvroute_mocker.core import Cleared, Engine, EngineConfig, Listener, Request, Stored
+from kvroute_common.wire import Tier
+from kvroute_mocker.core import Cleared, Engine, EngineConfig, Listener, Moved, Request, Stored
 
 BLOCK = 4
 
@@ -74,18 +75,21 @@ class Recorder(Listener):
         outputs = zip(self.values("output"), self.times("output"), strict=True)
         return {generated: time for (found, generated), time in outputs if found is request}
 
-    def announced_copies(self, rank):
+    def announced_copies(self, rank, tier=Tier.DEVICE):
         """The cache that the events describe. Fails on an event that cannot be applied."""
-        copies = Counter()
+        tiers = {Tier.DEVICE: Counter(), Tier.HOST: Counter()}
         for kind, _, found, event in self.log:
-            if found != rank or kind not in ("stored", "removed", "cleared"):
+            if found != rank or kind not in ("stored", "removed", "moved", "cleared"):
                 continue
             if isinstance(event, Cleared):
-                copies.clear()
-            elif isinstance(event, Stored):
-                assert event.parent is None or copies[event.parent] > 0
-                copies.update(event.hashes)
+                tiers = {each: Counter() for each in tiers}
+                continue
+            if isinstance(event, Stored):
+                assert event.parent is None or tiers[event.tier][event.parent] > 0
             else:
+                copies = tiers[event.source if isinstance(event, Moved) else event.tier]
                 copies.subtract(event.hashes)
                 assert all(copies[block_hash] >= 0 for block_hash in event.hashes)
-        return +copies
+            if isinstance(event, Stored | Moved):
+                tiers[event.tier].update(event.hashes)
+        return +tiers[tier]

@@ -14,7 +14,7 @@ PromptForm = Literal["text", "chat", "ids"]
 # Each random byte picks one. These words are a single token in common tokenizers, and these ids
 # are past the special tokens and inside any vocabulary.
 _WORDS = [f" {word}" for word in WORDS[:256]]
-_TOKEN_IDS = range(1000, 1256)
+TOKEN_IDS = range(1000, 1256)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class BodyWriter:
     chunk_tokens: int
     seed: int
     ignore_eos: bool
+    shared_tokens: int = 0
 
     def write(self, request: Request) -> tuple[str, bytes]:
         """The path and the body."""
@@ -42,12 +43,14 @@ class BodyWriter:
         picks = b"".join(
             shake_128(b"%d %d" % (self.seed, chunk)).digest(self.chunk_tokens)
             for chunk in request.chunks
-        )[: request.prompt_tokens]
+        )
+        shared = shake_128(b"%d shared" % self.seed).digest(min(self.shared_tokens, len(picks)))
+        picks = (shared + picks[len(shared) :])[: request.prompt_tokens]
         fields: dict[str, Any] = {"max_tokens": request.output_tokens}
         if self.ignore_eos:
             fields["ignore_eos"] = True
         if self.form == "ids":
-            return "/v1/completions", {**fields, "prompt": [_TOKEN_IDS[pick] for pick in picks]}
+            return "/v1/completions", {**fields, "prompt": [TOKEN_IDS[pick] for pick in picks]}
         text = "".join([_WORDS[pick] for pick in picks])
         if self.form == "text":
             return "/v1/completions", {**fields, "prompt": text}

@@ -1,32 +1,20 @@
-"""Sends each request when the trace says, whether or not earlier ones have been answered."""
+"""Sends each request when the trace says, or has users play its sessions."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import Callable
 
-import aiohttp
-import msgspec
-from yarl import URL
-
 from kvroute_bench.live.bodies import BodyWriter, PromptForm
-from kvroute_bench.live.stream import RequestFailed, StreamReader, error_text
+from kvroute_bench.live.endpoint import Endpoint, connect
+from kvroute_bench.live.stream import RequestFailed, StreamReader
 from kvroute_bench.report import Summary, Tally
 from kvroute_bench.traces import Trace
+from kvroute_bench.traces.users import CROWD_STEPS, Crowd, Sessions, User
 from kvroute_common.errors import UserError
 
 # Past this, sending waits, and the wait shows in `send_lag_max_ms`.
 MAX_IN_FLIGHT = 10_000
-_DISCOVERY_TIMEOUT_S = 10
-_MAX_ERROR_BYTES = 2**16
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_Model]
 
 
 async def replay(
@@ -39,101 +27,102 @@ async def replay(
     ignore_eos: bool = True,
     prompt_seed: int | None = None,
     timeout_s: float = 600,
+    crowd: Crowd | None = None,
+    seed: int = 0,
     on_done: Callable[[], None] = lambda: None,
 ) -> Summary:
-    """`on_done` is called as each request ends. Without `prompt_seed`, every run's text is new."""
-    base = _base_url(url)
-    async with aiohttp.ClientSession(
-        # vLLM closes a connection after 5 idle seconds, and a request that races that is lost.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=timeout_s),
-        headers={"authorization": f"Bearer {api_key}"} if api_key else None,
-    ) as session:
-        seed = secrets.randbits(64) if prompt_seed is None else prompt_seed
-        model = await _find_model(session, base, model)
-        writer = BodyWriter(model, form, trace.chunk_tokens, seed, ignore_eos)
-        tally, slots = Tally(), asyncio.Semaphore(MAX_IN_FLIGHT)
+    """Without `prompt_seed`, every run's text is new. `seed` decides who plays which session.
 
-        async def send(path: str, body: bytes) -> None:
-            try:
-                await _send(session, base + path, body, tally)
-            except RequestFailed as error:
-                tally.failed(str(error))
-            except (aiohttp.ClientError, OSError) as error:
-                tally.failed(_describe(error))
-            slots.release()
-            on_done()
-
-        started_at, lag_s = time.perf_counter(), 0.0
-        async with asyncio.TaskGroup() as tasks:
-            for request in trace.requests:
-                path, body = writer.write(request)
-                due_at = started_at + request.arrival_s
-                await asyncio.sleep(max(0, due_at - time.perf_counter()))
-                await slots.acquire()
-                lag_s = max(lag_s, time.perf_counter() - due_at)
-                tasks.create_task(send(path, body))
-    summary = tally.summary(time.perf_counter() - started_at)
-    summary.send_lag_max_ms = round(1000 * lag_s, 1)
+    `on_done` is called as each request ends, or with a crowd, CROWD_STEPS times.
+    """
+    if trace.shared_tokens and trace.requests[0].logged:
+        raise UserError("a log of real requests is sent as it is, so it takes no --shared-tokens")
+    async with connect(url, model, api_key, timeout_s) as endpoint:
+        text_seed = secrets.randbits(64) if prompt_seed is None else prompt_seed
+        writer = BodyWriter(
+            endpoint.model.id, form, trace.chunk_tokens, text_seed, ignore_eos, trace.shared_tokens
+        )
+        run = _Run(endpoint, writer)
+        if crowd:
+            summary = await run.by_users(Sessions(trace).users(crowd, seed), crowd, on_done)
+        else:
+            summary = await run.on_schedule(trace, on_done)
+    summary.send_lag_max_ms = round(1000 * run.lag_s, 1)
     return summary
 
 
-def _base_url(url: str) -> str:
-    """Takes a server's address with or without the scheme, /v1 or a whole route."""
-    try:
-        parsed = URL(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise UserError(f"--url is not a URL: {error}") from error
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise UserError("--url must look like http://HOST:PORT")
-    if parsed.user or parsed.password:
-        raise UserError("--url cannot hold credentials: pass --api-key")
-    base = str(parsed.with_query(None).with_fragment(None))
-    for suffix in ("/", "/completions", "/chat", "/v1"):
-        base = base.removesuffix(suffix)
-    return base
+class _Run:
+    def __init__(self, endpoint: Endpoint, writer: BodyWriter) -> None:
+        self.lag_s = 0.0
+        self._endpoint = endpoint
+        self._writer = writer
+        self._tally = Tally()
+        # When each user's turn in progress was first sent, and its latest try.
+        self._turns: dict[User, tuple[float, StreamReader]] = {}
 
+    async def on_schedule(self, trace: Trace, on_done: Callable[[], None]) -> Summary:
+        slots = asyncio.Semaphore(MAX_IN_FLIGHT)
 
-async def _find_model(session: aiohttp.ClientSession, base: str, named: str | None) -> str:
-    """Asks even when the model is named, so that a wrong address or key fails at once."""
-    url = f"{base}/v1/models"
-    try:
-        async with asyncio.timeout(_DISCOVERY_TIMEOUT_S), session.get(url) as response:
-            body = await response.read()
-    except (aiohttp.ClientError, OSError, ValueError) as error:
-        raise UserError(f"cannot reach {url}: {_describe(error)}") from error
-    if response.status == 401:
-        raise UserError(f"{url} answered HTTP 401: pass a valid --api-key")
-    if named:
-        return named
-    try:
-        return msgspec.json.decode(body, type=_ModelList).data[0].id
-    except (msgspec.DecodeError, ValueError, IndexError):
-        raise UserError(
-            f"{url} lists no model (HTTP {response.status}): check --url, or pass --model"
-        ) from None
+        async def send(path: str, body: bytes) -> None:
+            await self._send(path, body, time.perf_counter(), StreamReader(self._tally.token_gap))
+            slots.release()
+            on_done()
 
+        started_at = time.perf_counter()
+        async with asyncio.TaskGroup() as tasks:
+            for request in trace.requests:
+                path, body = self._writer.write(request)
+                await slots.acquire()
+                await self._sleep_until(started_at + request.arrival_s)
+                tasks.create_task(send(path, body))
+        return self._tally.summary(time.perf_counter() - started_at)
 
-async def _send(session: aiohttp.ClientSession, url: str, body: bytes, tally: Tally) -> None:
-    sent_at = time.perf_counter()
-    async with session.post(url, data=body, headers={"content-type": "application/json"}) as reply:
-        if reply.status != 200:
-            message = error_text(await reply.content.read(_MAX_ERROR_BYTES))
-            raise RequestFailed(f"HTTP {reply.status}: {message}")
-        if reply.content_type != "text/event-stream":
-            raise RequestFailed(f"the answer is {reply.content_type!r}, not a stream")
-        stream = StreamReader(tally.token_gap)
-        async for data in reply.content.iter_any():
-            stream.feed(data, time.perf_counter())
-    tally.served(
-        stream.first_token_at() - sent_at,
-        stream.prompt_tokens,
-        stream.cached_tokens,
-        reply.headers.get("x-kvroute-worker"),
-    )
+    async def by_users(
+        self, users: list[User], crowd: Crowd, on_step: Callable[[], None]
+    ) -> Summary:
+        started_at = time.perf_counter()
+        asyncio.get_running_loop().call_later(crowd.warm_up_s, self._tally.end_warm_up)
+        async with asyncio.TaskGroup() as tasks:
+            players = [tasks.create_task(self._play(user, started_at)) for user in users]
+            for step in range(1, CROWD_STEPS + 1):
+                await self._sleep_until(started_at + crowd.seconds * step / CROWD_STEPS)
+                on_step()
+            now = time.perf_counter()
+            waits_s = [(tried.started_at or now) - at for at, tried in self._turns.values()]
+            summary = self._tally.crowd_summary(crowd, waits_s)
+            for player in players:
+                player.cancel()
+        return summary
 
+    async def _play(self, user: User, started_at: float) -> None:
+        """As an SDK does, it sends a refused turn again. A turn's TTFT runs from its first try."""
+        due_at = started_at + user.joins_at_s
+        while True:
+            await self._sleep_until(due_at)
+            path, body = self._writer.write(user.turn())
+            sent_at = time.perf_counter()
+            while True:
+                reader = StreamReader(self._tally.token_gap)
+                self._turns[user] = sent_at, reader
+                failure = await self._send(path, body, sent_at, reader)
+                if failure is None or failure.retry_after_s is None:
+                    break
+                await asyncio.sleep(failure.retry_after_s)
+            del self._turns[user]
+            due_at = time.perf_counter() + (user.give_up() if failure else user.advance())
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    return error_text(str(error).encode(errors="replace")) or type(error).__name__
+    async def _sleep_until(self, due_at: float) -> None:
+        await asyncio.sleep(max(0, due_at - time.perf_counter()))
+        self.lag_s = max(self.lag_s, time.perf_counter() - due_at)
+
+    async def _send(
+        self, path: str, body: bytes, sent_at: float, reader: StreamReader
+    ) -> RequestFailed | None:
+        try:
+            worker = await self._endpoint.stream(path, body, reader)
+            ttft_s = reader.first_token_at() - sent_at
+        except RequestFailed as error:
+            self._tally.failed(str(error))
+            return error
+        self._tally.served(ttft_s, reader.prompt_tokens, reader.cached_tokens, worker)
+        return None

@@ -5,12 +5,19 @@ from typing import Any
 
 import msgspec
 
+from kvroute_bench.traces.users import RETRY_S
+
 MAX_EVENT_BYTES = 2**24
 _MAX_REASON_CHARACTERS = 200
 
 
 class RequestFailed(Exception):
     """The message says why, in words that like failures share."""
+
+    def __init__(self, reason: str, retry_after_s: float | None = None) -> None:
+        super().__init__(reason)
+        # None if another try would fail too.
+        self.retry_after_s = retry_after_s
 
 
 class _Delta(msgspec.Struct):
@@ -66,7 +73,8 @@ class StreamReader:
         self.prompt_tokens = 0
         self.cached_tokens: int | None = None
         self._on_token_gap = on_token_gap
-        self._first_token_at: float | None = None
+        # When the first token came.
+        self.started_at: float | None = None
         self._last_token_at: float | None = None
         self._finished_at: float | None = None
         self._partial_line = b""
@@ -82,8 +90,8 @@ class StreamReader:
     def first_token_at(self) -> float:
         """Call at the stream's end. An empty answer counts from when it finished."""
         if self._finished_at is None:
-            raise RequestFailed("the stream ended before the answer did")
-        return self._finished_at if self._first_token_at is None else self._first_token_at
+            raise RequestFailed("the stream ended before the answer did", RETRY_S)
+        return self._finished_at if self.started_at is None else self.started_at
 
     def _on_event(self, payload: bytes, now: float) -> None:
         try:
@@ -91,7 +99,7 @@ class StreamReader:
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise RequestFailed("an event is not in OpenAI's format") from None
         if event.error:
-            raise RequestFailed(f"error in the stream: {error_text(payload)}")
+            raise RequestFailed(f"error in the stream: {error_text(payload)}", RETRY_S)
         if event.usage:
             self.prompt_tokens = event.usage.prompt_tokens
             if details := event.usage.prompt_tokens_details:
@@ -102,7 +110,7 @@ class StreamReader:
             if choice.index or not choice.has_token:
                 continue
             if self._last_token_at is None:
-                self._first_token_at = now
+                self.started_at = now
             else:
                 self._on_token_gap(now - self._last_token_at)
             self._last_token_at = now

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts import PromptEncoder
 
 
-def block_hashes(request: Request, chunk_tokens: int, block_size: int) -> bytes:
+def block_hashes(request: Request, trace: Trace, block_size: int) -> bytes:
     """Only equality matters, so every token of a chunk is the chunk's id."""
-    tokens = np.repeat(np.array(request.chunks, "<u4"), chunk_tokens)
+    tokens = np.repeat(np.array(request.chunks, "<u4"), trace.chunk_tokens)
+    tokens[: trace.shared_tokens] = 2**32 - 1
     return chain(tokens[: request.prompt_tokens].tobytes(), block_size, 0)
 
 
@@ -39,7 +41,7 @@ def tokenized(
             chunks = tuple(numbers.setdefault(each, len(numbers)) for each in ids)
             requests.append(request._replace(prompt_tokens=length, chunks=chunks, logged=None))
         on_done()
-    return Trace(requests, block_size)
+    return replace(log, requests=requests, chunk_tokens=block_size)
 
 
 def pooled_lru_hit_rate(trace: Trace, cache_tokens: int, block_size: int) -> float:
@@ -47,7 +49,7 @@ def pooled_lru_hit_rate(trace: Trace, cache_tokens: int, block_size: int) -> flo
     cache: OrderedDict[int, None] = OrderedDict()
     hit_tokens = 0
     for request in trace.requests:
-        hashes = unpack_hashes(block_hashes(request, trace.chunk_tokens, block_size))
+        hashes = unpack_hashes(block_hashes(request, trace, block_size))
         held = next((i for i, block in enumerate(hashes) if block not in cache), len(hashes))
         # An engine always computes the last token.
         hit_tokens += min(held, (request.prompt_tokens - 1) // block_size) * block_size

@@ -1,9 +1,9 @@
 """Draws a sweep. It needs the `chart` extra."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +14,20 @@ from kvroute_bench.report import Summary
 from kvroute_bench.sim.sweep import Point
 from kvroute_common.errors import UserError
 
+
+class _Axis(NamedTuple):
+    title: str
+    name: str
+    value: Callable[[Point], float | str]
+
+
+_AXES = [
+    _Axis("users", "{} users", lambda point: point.crowd.users if point.crowd else 0),
+    _Axis("speed, times the trace's own", "{:g}x", lambda point: point.speed),
+    _Axis("workers", "{} workers", lambda point: str(point.pool)),
+]
 _PANELS = {
+    "turns_per_minute": "Turns a minute",
     "hit_rate": "Hit rate",
     "ttft_mean_ms": "Mean TTFT, ms",
     "ttft_p99_ms": "p99 TTFT, ms",
@@ -25,22 +38,24 @@ _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "kvroute", "text.parse_ma
 
 
 def draw(results: Mapping[Point, Summary], title: str, path: Path) -> None:
-    """The x axis is speed if that differs between runs, and otherwise the pool."""
-    by_speed = len({point.speed for point in results}) > 1
-    many_pools = len({point.pool for point in results}) > 1
+    """The x axis is the first of users, speed and the pool that differs between runs."""
+    varied = [axis for axis in _AXES if len({axis.value(point) for point in results}) > 1]
+    x_axis, *others = varied or _AXES[-1:]
     lines: dict[str, dict[float | str, Summary]] = {}
-    for point, summary in sorted(results.items(), key=lambda result: result[0].speed):
-        name = point.policy + (f", {point.pool} workers" if by_speed and many_pools else "")
-        lines.setdefault(name, {})[point.speed if by_speed else str(point.pool)] = summary
+    for point in sorted(results, key=lambda each: (each.crowd or (), each.speed)):
+        name = ", ".join([point.policy, *(axis.name.format(axis.value(point)) for axis in others)])
+        lines.setdefault(name, {})[x_axis.value(point)] = results[point]
+    fields = list(_PANELS)
+    fields.remove("itl_p99_ms" if next(iter(results)).crowd else "turns_per_minute")
 
     # It remarks on every line whose x values, such as "8" and "2+6", could be numbers or dates.
     logging.getLogger("matplotlib").setLevel(logging.WARNING)
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 6), layout="constrained")
         figure.suptitle(f"{title}, on simulated workers")
-        for axes, field in zip(figure.subplots(2, 2).flat, _PANELS, strict=True):
+        for axes, field in zip(figure.subplots(2, 2).flat, fields, strict=True):
             _draw_panel(axes, field, lines)
-            axes.set_xlabel("speed, times the trace's own" if by_speed else "workers")
+            axes.set_xlabel(x_axis.title)
         handles, names = figure.axes[0].get_legend_handles_labels()
         figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False)
         try:
@@ -59,7 +74,7 @@ def _draw_panel(axes: Axes, field: str, lines: dict[str, dict[float | str, Summa
     low, high = axes.dataLim.intervaly
     if field == "hit_rate":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if field != "hit_rate" and high > 10 * low > 0:
+    if field.endswith("_ms") and high > 10 * low > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter("{x:,.0f}")

@@ -43,7 +43,9 @@ class Cluster:
         scenario, number = self.scenario, len(self.workers)
         config = EngineConfig(
             cache_tokens=scenario.cache_tokens,
+            host_cache_tokens=scenario.host_cache_tokens,
             block_size=scenario.block_size,
+            timing=scenario.timing,
             speedup=scenario.worker_speeds[number % len(scenario.worker_speeds)],
             merge_copies=True,
         )
@@ -73,7 +75,9 @@ class Cluster:
             fleet.apply(message, now)
             while fleet.snapshots.has_work and (fetches := fleet.snapshots.due(now)):
                 for fetch in fetches:
-                    fleet.snapshots.on_reply(fetch, self.workers[fetch.worker_id].snapshot(), now)
+                    fleet.snapshots.on_reply(
+                        fetch, self.workers[fetch.worker_id].snapshot(fetch.payload), now
+                    )
                 while fleet.sweep():
                     pass
 

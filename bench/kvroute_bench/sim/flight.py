@@ -8,6 +8,7 @@ from kvroute_common.hashing import unpack_hashes
 from kvroute_mocker import core as engine
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt
+from kvroute_router.base.refusals import Refusal
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
 
@@ -25,7 +26,8 @@ class Flight:
         self._hashes = hashes
         self._on_done = on_done
         self._held_blocks: engine.Request | None = None
-        self._ttft_s: float | None = None
+        self.ttft_s: float | None = None
+        self.refusal: Refusal | None = None
 
     def start(self) -> None:
         now, scenario = self._clock.now, self._cluster.scenario
@@ -45,13 +47,13 @@ class Flight:
             routed.end_prefill(Outcome.OK, now)
             self._clock.send(self._submit, engine.Handoff.RECEIVE)
         else:
-            if self._ttft_s is None:
-                self._ttft_s = now - self._request.arrival_s
+            if self.ttft_s is None:
+                self.ttft_s = now - self._request.arrival_s
             if routed.request.is_streaming:
                 routed.first_token(now)
                 routed.output(generated, now)
             if generated >= request.output_tokens:
-                self._finish(self._held_blocks or request, self._ttft_s)
+                self._finish(self._held_blocks or request, self.ttft_s)
         self._cluster.share_load(self._router)
 
     def on_transferred(self) -> None:
@@ -60,6 +62,7 @@ class Flight:
 
     def _on_decision(self, routed: RoutedRequest) -> None:
         if routed.refusal:
+            self.refusal = routed.refusal
             self._fail(routed.refusal.message)
             return
         handoff = engine.Handoff.SEND if routed.prefill else engine.Handoff.NONE

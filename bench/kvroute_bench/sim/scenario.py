@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from kvroute_bench.traces.users import Crowd
 from kvroute_common.wire import Role
+from kvroute_mocker.core import DEFAULT_TIMING, Timing
 from kvroute_operator.spec import Autoscaling
 from kvroute_router.routing.settings import RoutingSettings
 
@@ -40,10 +42,14 @@ class Scenario(NamedTuple):
     # For each worker.
     cache_tokens: int = 524_288
     block_size: int = 512
-    # Workers take these in turn; 0.5 is half as fast as the timing model.
+    # Workers take these in turn; 0.5 is half as fast as `timing`.
     worker_speeds: tuple[float, ...] = (1.0,)
     routers: int = 1
     routing: RoutingSettings = RoutingSettings()
     is_streaming: bool = True
     elasticity: Elasticity | None = None
     seed: int = 0
+    timing: Timing = DEFAULT_TIMING
+    host_cache_tokens: int = 0
+    # None sends each request when the trace says.
+    crowd: Crowd | None = None

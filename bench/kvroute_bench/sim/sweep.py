@@ -1,4 +1,4 @@
-"""Runs of one trace that differ in policy, pool and speed."""
+"""Runs of one trace that differ in policy, pool, speed and users."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,12 +9,14 @@ from kvroute_bench.sim.blocks import pooled_lru_hit_rate
 from kvroute_bench.sim.run import simulate
 from kvroute_bench.sim.scenario import Pool, Scenario
 from kvroute_bench.traces import Trace
+from kvroute_bench.traces.users import CROWD_STEPS, Crowd
 
 
 class Point(NamedTuple):
     policy: str
     pool: Pool
     speed: float
+    crowd: Crowd | None = None
 
 
 class Sweep:
@@ -28,19 +30,21 @@ class Sweep:
 
     def run(self, point: Point) -> Summary:
         if point not in self._summaries:
-            scenario = self._base._replace(policy=point.policy, pool=point.pool)
+            scenario = self._base._replace(policy=point.policy, pool=point.pool, crowd=point.crowd)
             label = f"{point.policy}, workers={point.pool}, speed={point.speed:g}"
-            with progress_bar(label, len(self._trace.requests)) as step:
+            label += f", users={point.crowd.users}" if point.crowd else ""
+            steps = CROWD_STEPS if point.crowd else len(self._trace.requests)
+            with progress_bar(label, steps) as step:
                 summary = simulate(self._trace.sped_up(point.speed), scenario, step)
             summary.workers, summary.speed = str(point.pool), point.speed
-            if not scenario.elasticity:
+            if not scenario.elasticity and not point.crowd:
                 summary.pooled_lru_hit_rate = self._pooled(point.pool.size)
             self._summaries[point] = summary
         return self._summaries[point]
 
     def _pooled(self, workers: int) -> float:
         if workers not in self._pooled_by_size:
-            cache_tokens = workers * self._base.cache_tokens
+            cache_tokens = workers * max(self._base.cache_tokens, self._base.host_cache_tokens)
             rate = pooled_lru_hit_rate(self._trace, cache_tokens, self._base.block_size)
             self._pooled_by_size[workers] = round(rate, 4)
         return self._pooled_by_size[workers]
@@ -53,7 +57,8 @@ def labelled(results: Mapping[Point, Summary], name_pools: bool) -> dict[str, Su
     return {
         point.policy
         + (f", {point.pool} workers" if name_pools else "")
-        + (f", {point.speed:g}x" if many_speeds else ""): summary
+        + (f", {point.speed:g}x" if many_speeds else "")
+        + (f", {point.crowd.users} users" if point.crowd else ""): summary
         for point, summary in results.items()
     }
 

@@ -52,8 +52,9 @@ class SimWorker(Listener):
         self._clock = clock
         self._publish = publish
         self._tally = tally
-        self._blocks: set[int] = set()
-        self._seq = self._xor = 0
+        self._blocks: dict[wire.Tier, set[int]] = {wire.Tier.DEVICE: set(), wire.Tier.HOST: set()}
+        self._xors = dict.fromkeys(self._blocks, 0)
+        self._seq = 0
         self._wake_at = math.inf
         self._is_poll_due = False
         clock.repeat(wire.HEARTBEAT_SECONDS, self._beat)
@@ -71,16 +72,20 @@ class SimWorker(Listener):
         self._is_draining = True
         self._publish(self._heartbeat())
 
-    def snapshot(self) -> bytes:
-        blocks = pack_hashes(list(self._blocks))
-        return wire.encode(wire.SnapshotPage(1, _EPOCH, self._seq, 0, 1, blocks=blocks))
+    def snapshot(self, request: bytes) -> bytes:
+        """Each tier is one page."""
+        page = wire.decode_snapshot_request(request).page
+        tier, pages = wire.Tier(page), len(self._blocks)
+        blocks = pack_hashes(list(self._blocks[tier]))
+        return wire.encode(wire.SnapshotPage(1, _EPOCH, self._seq, page, pages, tier, blocks))
 
     def kv_events(self, rank: int, events: Sequence[KvEvent], now: float) -> None:
         for event in events:
             if isinstance(event, Stored):
-                self._send_delta(stored=[h for h in event.hashes if h not in self._blocks])
+                held = self._blocks[event.tier]
+                self._send_delta(event.tier, stored=[h for h in event.hashes if h not in held])
             elif isinstance(event, Removed):
-                self._send_delta(removed=event.hashes)
+                self._send_delta(event.tier, removed=event.hashes)
 
     def output(self, request: Request, now: float) -> None:
         caller: Caller = request.context
@@ -99,13 +104,15 @@ class SimWorker(Listener):
     def pass_done(self, rank: int, metrics: PassMetrics, now: float) -> None:
         self._tally.token_gap(metrics.seconds / metrics.passes, metrics.decode_tokens)
 
-    def _send_delta(self, removed: Sequence[int] = (), stored: Sequence[int] = ()) -> None:
-        self._blocks.difference_update(removed)
-        self._blocks.update(stored)
-        self._xor = reduce(operator.xor, (*removed, *stored), self._xor)
+    def _send_delta(
+        self, tier: wire.Tier, removed: Sequence[int] = (), stored: Sequence[int] = ()
+    ) -> None:
+        self._blocks[tier].difference_update(removed)
+        self._blocks[tier].update(stored)
+        self._xors[tier] = reduce(operator.xor, (*removed, *stored), self._xors[tier])
         self._seq += 1
         packed = {"removed": pack_hashes(removed), "stored": pack_hashes(stored)}
-        self._publish(wire.Delta(self.id, 0, _EPOCH, self._seq, wire.Tier.DEVICE, False, **packed))
+        self._publish(wire.Delta(self.id, 0, _EPOCH, self._seq, tier, False, **packed))
 
     def _schedule_wake(self) -> None:
         if self._engine.wake_at < self._wake_at:
@@ -130,9 +137,20 @@ class SimWorker(Listener):
 
     def _heartbeat(self) -> wire.Heartbeat:
         config = self._engine.config
-        digest = wire.TierDigest(wire.Tier.DEVICE, len(self._blocks), self._xor)
+        digests = tuple(
+            wire.TierDigest(tier, len(blocks), self._xors[tier])
+            for tier, blocks in self._blocks.items()
+            if blocks
+        )
         rank = wire.RankState(
-            0, _EPOCH, self._seq, (digest,), True, config.capacity_blocks, self._engine.loads[0]
+            0,
+            _EPOCH,
+            self._seq,
+            digests,
+            True,
+            config.capacity_blocks,
+            self._engine.loads[0],
+            host_capacity_blocks=config.host_capacity_blocks,
         )
         return wire.Heartbeat(
             self.id,

@@ -1,6 +1,7 @@
 """Requests to replay: read from a file, or generated."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from kvroute_bench.traces.reader import read_trace
@@ -23,6 +24,7 @@ def load_trace(
     rate: float | None = None,
     seed: int = 0,
     chunk_tokens: int = CHUNK_TOKENS,
+    shared_tokens: int = 0,
 ) -> Trace:
     """`source` is a file or a workload's name. `rate` sets the mean requests a second."""
     path = Path(source)
@@ -39,6 +41,7 @@ def load_trace(
         trace = whole.first(limit)
     else:
         raise UserError(f"{source} is neither a file nor a workload ({', '.join(WORKLOADS)})")
+    trace = replace(trace, shared_tokens=shared_tokens)
     return trace if rate is None else trace.at_rate(rate)
 
 

@@ -23,6 +23,9 @@ def export(workload: str, limit: int | None, rate: float | None, seed: int) -> N
             "output_length": request.output_tokens,
             "hash_ids": request.chunks,
         }
+        if request.session is not None:
+            delay_ms = round(1000 * (request.delay_s or 0))
+            row |= {"session_id": request.session, "delay": delay_ms}
         click.echo(json.dumps(row))
 
 

@@ -1,9 +1,11 @@
-"""Reads JSON Lines: rows in Mooncake's format, or a log of OpenAI requests."""
+"""Reads JSON Lines: rows in Mooncake's format, perhaps in sessions, or a log of OpenAI requests."""
 
 import json
 import logging
 import math
+from collections import defaultdict
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,9 +26,22 @@ _UNIX_SECONDS = (1e9, 1e10)
 _MAX_TIMESTAMP_MS = 1e13
 # Rows further apart than this have timestamps of different kinds, such as 0 among Unix times.
 _MAX_SPAN_DAYS = 366
+# Fields that a log adds to a bare body, and that an engine may refuse.
+_ABOUT_A_REQUEST = {"timestamp", "usage", "response", "delay", "reply_ms", "finish_reason"}
 
 PromptLength = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 OutputLength = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+
+
+Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=_MAX_SPAN_DAYS * 86_400_000)]
+
+
+class _Turn(msgspec.Struct):
+    """What a row of either kind may say of its place in the session that it names."""
+
+    delay: Milliseconds | None = None
+    reply_ms: Milliseconds | None = None
+    finish_reason: str | None = None
 
 
 class _MooncakeRow(msgspec.Struct):
@@ -44,6 +59,11 @@ class _LoggedBody(msgspec.Struct):
     prompt: str | list[Any] | None = None
     max_tokens: OutputLength | None = None
     max_completion_tokens: OutputLength | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: OutputLength | None = None
+    output_tokens: OutputLength | None = None
 
 
 def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
@@ -113,7 +133,10 @@ def _check_against(earlier: list[Request], request: Request) -> None:
 
 def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
     if math.isnan(requests[0].arrival_s):
-        log.info("no timestamps: %g requests a second unless --rate", UNTIMED_REQUESTS_PER_SECOND)
+        if requests[0].delay_s is None:
+            log.info(
+                "no timestamps: %g requests a second unless --rate", UNTIMED_REQUESTS_PER_SECOND
+            )
         at_once = [each._replace(arrival_s=0.0) for each in requests]
         return Trace(at_once, chunk_tokens).at_rate(UNTIMED_REQUESTS_PER_SECOND)
     requests.sort(key=lambda each: each.arrival_s)
@@ -140,15 +163,33 @@ class _RowParser:
 
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens
-        self._numbers: dict[object, int] = {}
+        self._fresh = count()
+        self._numbers = defaultdict[int | None, dict[str, int]](
+            lambda: defaultdict(self._fresh.__next__)
+        )
+        self._sessions: dict[str, int] = {}
         self._units_per_second: int | None = None
         self.short_rows = 0
 
     def parse(self, row: dict[str, Any]) -> Request:
         arrival_s = self._seconds(row.get("timestamp"))
+        session, turn = None, _Turn()
+        if (name := row.get("session_id")) is not None:
+            session = self._sessions.setdefault(str(name), len(self._sessions))
+            turn = msgspec.convert(row, _Turn, strict=False)
         if "hash_ids" in row or "input_length" in row:
-            return self._mooncake(arrival_s, msgspec.convert(row, _MooncakeRow, strict=False))
-        return _logged(arrival_s, row)
+            # Sessions that were recorded apart, on no common clock, each number their own blocks.
+            scope = session if math.isnan(arrival_s) and turn.delay is not None else None
+            mooncake = msgspec.convert(row, _MooncakeRow, strict=False)
+            request = self._mooncake(arrival_s, mooncake, scope)
+        else:
+            request = _logged(arrival_s, row)
+        return request._replace(
+            session=session,
+            delay_s=turn.delay and turn.delay / 1000,
+            duration_s=turn.reply_ms and turn.reply_ms / 1000,
+            finish_reason=turn.finish_reason,
+        )
 
     def _seconds(self, timestamp: object) -> float:
         """NaN for a row with no timestamp."""
@@ -164,7 +205,7 @@ class _RowParser:
             self._units_per_second = 1 if _UNIX_SECONDS[0] <= moment < _UNIX_SECONDS[1] else 1000
         return moment / self._units_per_second
 
-    def _mooncake(self, arrival_s: float, row: _MooncakeRow) -> Request:
+    def _mooncake(self, arrival_s: float, row: _MooncakeRow, scope: int | None) -> Request:
         needed = math.ceil(row.input_length / self._chunk_tokens)
         if len(row.hash_ids) > needed:
             raise ValueError(
@@ -172,9 +213,9 @@ class _RowParser:
                 f"blocks of {self._chunk_tokens}; --trace-block-size sets another size"
             )
         self.short_rows += len(row.hash_ids) < row.input_length // self._chunk_tokens
-        ids: list[object] = [str(each) for each in row.hash_ids]
-        ids += [object()] * (needed - len(ids))
-        chunks = tuple(self._numbers.setdefault(each, len(self._numbers)) for each in ids)
+        chunks = tuple(map(self._numbers[scope].__getitem__, map(str, row.hash_ids)))
+        if len(chunks) < needed:
+            chunks += (next(self._fresh),) * (needed - len(chunks))
         return Request(arrival_s, row.input_length, max(1, row.output_length), chunks)
 
 
@@ -190,6 +231,25 @@ def _logged(arrival_s: float, row: dict[str, Any]) -> Request:
             "or an OpenAI request with messages or a prompt"
         )
     path = "/v1/chat/completions" if known.messages else "/v1/completions"
+    fields = {key: value for key, value in body.items() if key not in _ABOUT_A_REQUEST}
     output_tokens = known.max_completion_tokens or known.max_tokens or DEFAULT_OUTPUT_TOKENS
-    fields = {key: value for key, value in body.items() if key != "timestamp"}
+    if (written := _written_tokens(row)) is not None:
+        output_tokens = max(1, written)
+        limit = "max_completion_tokens" if known.max_completion_tokens else "max_tokens"
+        fields[limit] = output_tokens
     return Request(arrival_s, 0, output_tokens, logged=Logged(path, fields))
+
+
+def _written_tokens(row: dict[str, Any]) -> int | None:
+    """From the `usage` of the row, or of its `response` or that response's `body`."""
+    holder: Any = row
+    for inner in ("response", "body", None):
+        if not isinstance(holder, dict):
+            break
+        if isinstance(holder.get("usage"), dict):
+            usage = msgspec.convert(holder["usage"], _Usage, strict=False)
+            return (
+                usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
+            )
+        holder = holder.get(inner)
+    return None

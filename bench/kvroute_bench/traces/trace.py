@@ -28,6 +28,12 @@ class Request(NamedTuple):
     chunks: tuple[int, ...] = ()
     logged: Logged | None = None
     line: int = 0
+    # Turns of one conversation share a number, and each comes `delay_s` after the last one's reply.
+    session: int | None = None
+    delay_s: float | None = None
+    # How long its reply took, where that was recorded.
+    duration_s: float | None = None
+    finish_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Trace:
 
     requests: list[Request]
     chunk_tokens: int = CHUNK_TOKENS
+    # Every prompt starts with the same this many tokens, whatever its chunks say.
+    shared_tokens: int = 0
 
     @property
     def duration_s(self) -> float:
@@ -45,10 +53,15 @@ class Trace:
         return replace(self, requests=self.requests[:count])
 
     def sped_up(self, speed: float) -> "Trace":
-        return replace(
-            self,
-            requests=[each._replace(arrival_s=each.arrival_s / speed) for each in self.requests],
-        )
+        requests = [
+            each._replace(
+                arrival_s=each.arrival_s / speed,
+                delay_s=each.delay_s and each.delay_s / speed,
+                duration_s=each.duration_s and each.duration_s / speed,
+            )
+            for each in self.requests
+        ]
+        return replace(self, requests=requests)
 
     def at_rate(self, per_second: float) -> "Trace":
         """Keeps the shape of the arrivals. Requests that all came at once are spaced evenly."""
@@ -75,4 +88,4 @@ class Trace:
             )
             for each in self.requests
         ]
-        return Trace(requests, self.chunk_tokens // factor)
+        return Trace(requests, self.chunk_tokens // factor, self.shared_tokens // factor)

@@ -14,6 +14,8 @@ OUTPUT_TOKENS = 200
 # The first request comes this early, so that one worker holds its prefix when the rush begins.
 HEAD_START_S = 1.0
 DAY_S = 2 * 3600.0
+CODING_SYSTEM_TOKENS = 12_288
+CODING_CONTEXT_TOKENS = 200_000
 
 
 class _Source:
@@ -92,6 +94,50 @@ def _long(source: _Source) -> Iterator[Request]:
         yield _request(arrival_s, source.chunks(source.random.randint(16384, 49152)))
 
 
+def _coding(source: _Source) -> Iterator[Request]:
+    system_prompt = source.chunks(CODING_SYSTEM_TOKENS)
+    due: list[Request] = []
+    for session, start_s in enumerate(source.arrivals(0.01)):
+        while due and due[0].arrival_s <= start_s:
+            yield heapq.heappop(due)
+        for turn in _coding_session(source, system_prompt, start_s):
+            heapq.heappush(due, turn._replace(session=session))
+
+
+def _coding_session(
+    source: _Source, system_prompt: tuple[int, ...], arrival_s: float
+) -> Iterator[Request]:
+    """The medians and spreads follow 306 recorded Claude Code sessions."""
+    chance = source.random.random
+
+    def around(median: float, spread: float) -> float:
+        return source.random.lognormvariate(math.log(median), spread)
+
+    # Four in ten resume an earlier conversation.
+    own_tokens = around(60_000, 0.5) if chance() < 0.4 else around(7000, 0.4)
+    tokens = min(CODING_SYSTEM_TOKENS + round(own_tokens), CODING_CONTEXT_TOKENS)
+    whole_chunks, delay_s = system_prompt, 0.0
+    for _ in range(math.ceil(around(46, 0.95))):
+        whole_chunks += source.chunks(tokens - len(whole_chunks) * CHUNK_TOKENS)
+        chunks = whole_chunks + (source.chunks(CHUNK_TOKENS) if tokens % CHUNK_TOKENS else ())
+        output_tokens = min(round(50 + around(170, 1.3)), 16_000)
+        reason = "stop" if chance() < 0.13 else "tool_calls"
+        yield Request(
+            arrival_s, tokens, output_tokens, chunks, delay_s=delay_s, finish_reason=reason
+        )
+        delay_s = min(around(107, 1.7) if reason == "stop" else 3 + around(5.5, 1.9), 300.0)
+        # On a schedule, a reply is taken to need a second and 10 ms a token.
+        arrival_s += 1 + output_tokens / 100 + delay_s
+        tokens += round(100 + around(580, 1.35))
+        if tokens > min(around(175_000, 0.1), CODING_CONTEXT_TOKENS):
+            # The agent replaces its history with a summary.
+            tokens = CODING_SYSTEM_TOKENS + round(around(25_000, 0.3))
+            whole_chunks = system_prompt
+        elif chance() < 0.011:
+            # Something early in the prompt was edited.
+            whole_chunks = system_prompt
+
+
 class Workload(NamedTuple):
     summary: str
     requests: Callable[[_Source], Iterator[Request]]
@@ -118,6 +164,9 @@ WORKLOADS = {
     ),
     "chat": Workload("conversations of about 5 turns and 8,000 tokens, 25 a second", _chat),
     "agents": Workload("sessions of about 8 turns and 36,000 tokens, 4 a second", _agents, 3000),
+    "coding": Workload(
+        "coding agents' sessions of about 50 turns and 95,000 tokens, for --users", _coding, 20_000
+    ),
     "long": Workload("16,384 to 49,152 unshared tokens, 4 a second", _long, 1000),
     "day": Workload("long conversations over a day's rise and fall, in two hours", _day, None),
 }

@@ -6,12 +6,16 @@ Every block is empty, idle (cached, and free to be evicted) or in use by request
 from collections import OrderedDict
 from itertools import islice
 
-from kvroute_mocker.core.events import Cleared, KvEvent, Removed, Stored
+from kvroute_mocker.core.events import Cleared, KvEvent, Stored
+from kvroute_mocker.core.host import HostCache
 from kvroute_mocker.core.request import Block, Request
 
 
 class PagedCache:
-    def __init__(self, capacity_blocks: int, rank: int, merge_copies: bool) -> None:
+    def __init__(
+        self, capacity_blocks: int, rank: int, merge_copies: bool, host: HostCache
+    ) -> None:
+        self.host = host
         self.capacity_blocks = capacity_blocks
         self.empty_blocks = capacity_blocks
         self.copies: dict[int, list[Block]] = {}
@@ -43,6 +47,10 @@ class PagedCache:
         for block in hits:
             self._use(block)
         request.blocks = hits
+        # Before making room, which may push other blocks into the host's tier.
+        request.host_blocks = len(self.host.match(request.hashes[len(hits) : reusable_blocks]))
+        if request.host_blocks:
+            self.host.on_reloading(request.hashes[: len(hits) + request.host_blocks])
         self.allocate(request, blocks - len(hits))
         return True
 
@@ -70,7 +78,7 @@ class PagedCache:
                 block = Block(block_hash)
                 self.copies.setdefault(block_hash, []).append(block)
                 request.blocks.append(block)
-            events.append(Stored(self._rank, hashes, request, first))
+            self.host.on_stored(Stored(self._rank, hashes, request, first), events)
 
     def release(self, request: Request) -> None:
         # Tail first, so that a prefix outlives its continuations.
@@ -81,10 +89,12 @@ class PagedCache:
         self.empty_blocks += request.unhashed_blocks
         request.blocks, request.unhashed_blocks = [], 0
 
-    def clear(self) -> None:
+    def clear(self, keeps_host: bool) -> None:
         """The caller has checked that no block is in use."""
         self.copies.clear()
         self.idle.clear()
+        if not keeps_host:
+            self.host.blocks.clear()
         self.empty_blocks = self.capacity_blocks
         self.events.append(Cleared(self._rank))
 
@@ -107,4 +117,4 @@ class PagedCache:
                 del self.copies[block.hash]
             hashes.append(block.hash)
         self.empty_blocks += blocks
-        self.events.append(Removed(self._rank, hashes))
+        self.host.on_evicted(hashes, self.events)

@@ -101,13 +101,13 @@ class Engine:
         self._catch_up(now)
         self.ranks[request.rank].renew_hold(request, now)
 
-    def reset_cache(self, now: float) -> bool:
+    def reset_cache(self, now: float, keeps_host: bool = False) -> bool:
         """Empties every rank's cache, or none if any block is in use."""
         self._catch_up(now)
         if any(scheduler.cache.used_blocks for scheduler in self.ranks):
             return False
         for rank, scheduler in enumerate(self.ranks):
-            scheduler.cache.clear()
+            scheduler.cache.clear(keeps_host)
             self._commanded(rank, now)
         return True
 
@@ -169,9 +169,10 @@ class Engine:
         timing = self.config.timing
         slowest_ms = 0.0
         for _, batch in step.batches:
+            prefill_ms = timing.prefill_ms(batch.prefill_tokens, batch.prefill_pairs)
             decode_ms = timing.decode_ms(batch.decode_requests, batch.context_tokens, passes)
-            slowest_ms = max(slowest_ms, timing.prefill_ms(batch.prefill_tokens) + decode_ms)
-        return step.started_at + slowest_ms / 1000 / self.config.speedup
+            slowest_ms = max(slowest_ms, prefill_ms + decode_ms)
+        return step.started_at + (passes * timing.pass_ms + slowest_ms) / 1000 / self.config.speedup
 
     def _cut(self, step: _Step, time: float) -> None:
         """Ends the step with the pass that is running at `time`."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from kvroute_common.wire import Tier
 from kvroute_mocker.core.request import Request
 
 
@@ -14,6 +15,7 @@ class Stored(NamedTuple):
     hashes: Sequence[int]
     request: Request
     first: int
+    tier: Tier = Tier.DEVICE
 
     @property
     def parent(self) -> int | None:
@@ -25,13 +27,26 @@ class Removed(NamedTuple):
 
     rank: int
     hashes: Sequence[int]
+    tier: Tier = Tier.DEVICE
+
+
+class Moved(NamedTuple):
+    """The blocks have left the other tier for this one."""
+
+    rank: int
+    hashes: Sequence[int]
+    tier: Tier
+
+    @property
+    def source(self) -> Tier:
+        return Tier.HOST if self.tier is Tier.DEVICE else Tier.DEVICE
 
 
 class Cleared(NamedTuple):
     rank: int
 
 
-KvEvent = Stored | Removed | Cleared
+KvEvent = Stored | Removed | Moved | Cleared
 
 
 class Stage(Enum):

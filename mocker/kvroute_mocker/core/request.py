@@ -46,7 +46,7 @@ class Request:
     # The caller's own.
     context: Any = None
 
-    # Tokens reused at admission.
+    # Tokens reused at admission, from the GPU or the host.
     cached_tokens: int = field(default=0, init=False)
     finished: bool = field(default=False, init=False)
 
@@ -55,6 +55,8 @@ class Request:
     prefilled_tokens: int = field(default=0, init=False)
     blocks: list[Block] = field(default_factory=list, init=False, repr=False)
     unhashed_blocks: int = field(default=0, init=False)
+    # How many blocks after its GPU hits the host held, at admission.
+    host_blocks: int = field(default=0, init=False)
     generated_offset: int = field(default=0, init=False)
     clock: DecodeClock | None = field(default=None, init=False)
     wake_ticket: int = field(default=-1, init=False)

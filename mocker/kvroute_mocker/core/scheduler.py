@@ -1,7 +1,8 @@
 """One DP rank's continuous batching: first come, first served, with chunked prefill.
 
 A request is admitted when its whole prompt fits. When decoding runs out of blocks, the newest
-running request is preempted and later recomputed.
+running request is preempted and later recomputed. Reloads from the host take turns on one link,
+while passes go on.
 """
 
 import math
@@ -13,7 +14,9 @@ from kvroute_mocker.core.cache import PagedCache
 from kvroute_mocker.core.config import EngineConfig
 from kvroute_mocker.core.decoding import DecodeBatch
 from kvroute_mocker.core.events import KvEvent, Stage
+from kvroute_mocker.core.host import HostCache
 from kvroute_mocker.core.request import Handoff, Request
+from kvroute_mocker.core.timing import attention_pairs
 
 
 class Batch(NamedTuple):
@@ -21,6 +24,7 @@ class Batch(NamedTuple):
 
     prefilling: list[Request]
     prefill_tokens: int
+    prefill_pairs: float
     # Announced when the pass has computed them.
     stores: list[KvEvent]
     decode_requests: int
@@ -29,20 +33,28 @@ class Batch(NamedTuple):
     repeatable: int
 
 
+def _is_transferred(request: Request) -> bool:
+    """Whether its prompt's KV comes from another worker."""
+    return request.handoff is Handoff.RECEIVE and not request.preempted
+
+
 class Scheduler:
     def __init__(self, config: EngineConfig, rank: int) -> None:
-        self.cache = PagedCache(config.capacity_blocks, rank, config.merge_copies)
+        host_cache = config.host_cache if config.host_capacity_blocks else HostCache
+        host = host_cache(config.host_capacity_blocks, rank)
+        self.cache = PagedCache(config.capacity_blocks, rank, config.merge_copies, host)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         # In order of admission.
         self.running: dict[Request, None] = {}
-        # When each transfer ends, and when each hold expires.
+        # When each transfer or reload ends, and when each hold expires.
         self.receiving: dict[Request, float] = {}
         self.held: dict[Request, float] = {}
         self.stages: list[tuple[Request, Stage]] = []
         self._config = config
         self._decoding = DecodeBatch(config.block_size)
-        # Only the last request of a batch can be cut short.
-        self._half_prefilled: Request | None = None
+        # Running, with prefill left: cut short by a pass's budget, or just reloaded. Oldest first.
+        self._unfinished: dict[Request, None] = {}
+        self._link_free_at = -math.inf
         self._outgrown: list[Request] = []
         self._waiting_tokens = 0
         self._preemptions = 0
@@ -63,8 +75,10 @@ class Scheduler:
         return sum(request.allocated_blocks for request in self.held)
 
     def load(self) -> Load:
-        unfinished = self._half_prefilled
-        left_tokens = unfinished.length - unfinished.prefilled_tokens if unfinished else 0
+        left_tokens = 0
+        for request in (*self._unfinished, *self.receiving):
+            if not _is_transferred(request):
+                left_tokens += request.length - request.prefilled_tokens
         used_blocks = self.cache.used_blocks
         return Load(
             running_requests=len(self.running),
@@ -115,7 +129,7 @@ class Scheduler:
         if self.held or self.receiving:
             self._meet_deadlines(now)
         preempted = self._grow() if self._outgrown else False
-        prefilling, prefill_tokens, stores = self._choose_prefill(
+        prefilling, prefill_tokens, prefill_pairs, stores = self._choose_prefill(
             now, admit=not preempted or not self.running
         )
         decoding = self._decoding
@@ -124,6 +138,7 @@ class Scheduler:
         return Batch(
             prefilling,
             prefill_tokens,
+            prefill_pairs,
             stores,
             decoding.size,
             decoding.context_tokens,
@@ -138,7 +153,8 @@ class Scheduler:
         for request in progressed:
             self.cache.store(request, (request.length - 1) // block_size, batch.stores)
         for request in batch.prefilling:
-            if request in self.running and request is not self._half_prefilled:
+            if request in self.running and request not in self._unfinished:
+                self.cache.host.on_prefilled(request, request.length // block_size, batch.stores)
                 request.generated_offset += 1
                 progressed.append(request)
         for request in progressed:
@@ -168,8 +184,7 @@ class Scheduler:
     def _stop(self, request: Request) -> None:
         del self.running[request]
         self._decoding.discard(request)
-        if request is self._half_prefilled:
-            self._half_prefilled = None
+        self._unfinished.pop(request, None)
 
     def _finish(self, request: Request, now: float) -> None:
         self._stop(request)
@@ -199,12 +214,14 @@ class Scheduler:
         request.preempted = True
         self._preemptions += 1
 
-    def _choose_prefill(self, now: float, admit: bool) -> tuple[list[Request], int, list[KvEvent]]:
-        prefilling = []
+    def _choose_prefill(
+        self, now: float, admit: bool
+    ) -> tuple[list[Request], int, float, list[KvEvent]]:
+        prefilling, pairs = [], 0.0
         stores: list[KvEvent] = []
         budget = self._config.max_prefill_tokens
         while budget:
-            request = self._half_prefilled
+            request = next(iter(self._unfinished), None)
             if request is None:
                 request = next(iter(self.waiting), None) if admit else None
                 if request is None or not self._admit(request, now):
@@ -213,12 +230,14 @@ class Scheduler:
                     continue
             tokens = min(budget, request.length - request.prefilled_tokens)
             budget -= tokens
+            pairs += attention_pairs(tokens, request.prefilled_tokens)
             request.prefilled_tokens += tokens
             # As in vLLM, a sibling later in this very batch can reuse these blocks.
             self.cache.store(request, request.prefilled_tokens // self._config.block_size, stores)
-            self._half_prefilled = request if request.prefilled_tokens < request.length else None
+            if request.prefilled_tokens == request.length:
+                del self._unfinished[request]
             prefilling.append(request)
-        return prefilling, self._config.max_prefill_tokens - budget, stores
+        return prefilling, self._config.max_prefill_tokens - budget, pairs, stores
 
     def _admit(self, request: Request, now: float) -> bool:
         if len(self.running) + len(self.receiving) >= self._config.max_num_seqs:
@@ -228,16 +247,23 @@ class Scheduler:
         if not self.cache.admit(request, self._blocks_for(request.length), reusable_blocks):
             return False
         self._dequeue(request)
-        request.prefilled_tokens = len(request.blocks) * self._config.block_size
+        reload_tokens = (
+            0 if _is_transferred(request) else request.host_blocks * self._config.block_size
+        )
+        request.prefilled_tokens = len(request.blocks) * self._config.block_size + reload_tokens
         if not request.preempted:
             request.cached_tokens = request.prefilled_tokens
             self._hit_tokens += request.cached_tokens
             self._query_tokens += request.prompt_tokens
-        if request.handoff is Handoff.RECEIVE and not request.preempted:
+        if _is_transferred(request):
             self.receiving[request] = self._transfer_end(request, now)
             self.stages.append((request, Stage.RESERVED))
+        elif reload_tokens:
+            reload_s = self._config.timing.reload_token_ms * reload_tokens / 1000
+            self._link_free_at = max(now, self._link_free_at) + reload_s / self._config.speedup
+            self.receiving[request] = self._link_free_at
         else:
-            self.running[request] = None
+            self.running[request] = self._unfinished[request] = None
         return True
 
     def _transfer_end(self, request: Request, now: float) -> float:
@@ -254,10 +280,14 @@ class Scheduler:
         for request in [request for request, end in self.receiving.items() if end <= now]:
             del self.receiving[request]
             self.running[request] = None
-            self._decoding.add(request)
-            self.stages.append((request, Stage.RECEIVED))
-            full_blocks = (request.prompt_tokens - 1) // self._config.block_size
-            self.cache.store(request, full_blocks, self.cache.events)
+            if _is_transferred(request):
+                self._decoding.add(request)
+                self.stages.append((request, Stage.RECEIVED))
+                tokens = request.prompt_tokens - 1
+            else:
+                self._unfinished[request] = None
+                tokens = request.prefilled_tokens
+            self.cache.store(request, tokens // self._config.block_size, self.cache.events)
 
     def _read_hit_rate(self) -> None:
         """The rate among the latest admissions. A pass that admits nothing leaves it standing."""

@@ -9,10 +9,11 @@ import msgspec
 from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
+from kvroute_common.wire import Tier
 from kvroute_mocker.adapters import Adapter, Adapters
 from kvroute_mocker.api.call import Call, parse_call, read_body
 from kvroute_mocker.config import MockerConfig
-from kvroute_mocker.core import KvEvent, Removed, Stored
+from kvroute_mocker.core import KvEvent, Moved, Removed, Stored
 from kvroute_mocker.driver import Driver, Observer
 from kvroute_mocker.errors import ApiError, Json
 from kvroute_mocker.generation import Choice, Generation
@@ -65,6 +66,7 @@ class Dialect(Observer, ABC):
     health_paths: tuple[str, ...] = ("/health", "/health_generate")
     tokenize_paths: tuple[str, ...] = ()
     render_paths: tuple[str, ...] = ()
+    media: ClassVar[Mapping[Tier, str]] = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
     signed_hashes = True
     drains_on_sigterm = False
 
@@ -164,12 +166,33 @@ class Dialect(Observer, ABC):
         encoded: list[Json] = []
         for event in events:
             if isinstance(event, Stored):
-                encoded.append(self.stored_event(event))
+                encoded += self.stored_events(event)
+            elif isinstance(event, Moved):
+                encoded += self.bare_stored_events(event.hashes, event.tier)
+                encoded += self.removed_events(Removed(event.rank, event.hashes, event.source))
             elif isinstance(event, Removed):
                 encoded += self.removed_events(event)
             else:
                 encoded.append({"type": "AllBlocksCleared"})
         return encoded
+
+    def stored_events(self, event: Stored) -> list[Json]:
+        return [self.stored_event(event)]
+
+    def bare_stored_events(self, hashes: Sequence[int], tier: Tier) -> list[Json]:
+        """An event a block, which only those who have seen its hash before can place."""
+        return [
+            {
+                "type": "BlockStored",
+                "block_hashes": [block_hash],
+                "parent_block_hash": None,
+                "token_ids": [],
+                "block_size": 0,
+                "lora_id": None,
+                "medium": self.media[tier],
+            }
+            for block_hash in self._wire_hashes(hashes)
+        ]
 
     def stored_event(self, event: Stored) -> Json:
         parent = event.parent
@@ -180,12 +203,12 @@ class Dialect(Observer, ABC):
             "token_ids": self.stored_token_ids(event),
             "block_size": self.config.block_size,
             "lora_id": None,
-            "medium": "GPU",
+            "medium": self.media[event.tier],
         }
 
     def removed_events(self, event: Removed) -> list[Json]:
         hashes = self._wire_hashes(event.hashes)
-        return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"}]
+        return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": self.media[event.tier]}]
 
     def stored_token_ids(self, event: Stored) -> list[int]:
         choice: Choice = event.request.context

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
+from kvroute_common.wire import Tier
 from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
@@ -51,6 +52,7 @@ def _tcp_port(address: str | None) -> int | None:
 
 
 class Sglang(Dialect):
+    media: ClassVar = {Tier.DEVICE: "GPU", Tier.HOST: "CPU_PINNED"}
     null_fields: ClassVar = {
         CHAT: NullFields(
             message=nulls("reasoning_content tool_calls"), chunk_choice=nulls("matched_stop")
@@ -176,6 +178,12 @@ class Sglang(Dialect):
             "num_prefill_bootstrap_queue_reqs": ("Waiting for a decode worker.", unmet),
             "num_prefill_inflight_queue_reqs": ("Being sent.", len(scheduler.held)),
         }
+        if host_tokens := engine.config.host_capacity_blocks * page_size:
+            held_tokens = len(scheduler.cache.host.blocks) * page_size
+            series |= {
+                "hicache_host_total_tokens": ("The host tier's size.", host_tokens),
+                "hicache_host_used_tokens": ("Tokens in the host tier.", held_tokens),
+            }
         if self.config.role == "decode":
             series |= {
                 "num_queue_reqs": ("Requests in the queue.", 0),

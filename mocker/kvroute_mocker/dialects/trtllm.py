@@ -18,7 +18,7 @@ from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import MockerConfig
-from kvroute_mocker.core import Handoff, KvEvent, Removed, Stored
+from kvroute_mocker.core import Handoff, KvEvent, Moved, Removed, Stored
 from kvroute_mocker.dialects.base import Dialect, Export, NullFields, TokenIds, local_host, nulls
 from kvroute_mocker.errors import ApiError, Json, convert, invalid
 from kvroute_mocker.generation import Generation
@@ -178,8 +178,9 @@ class Trtllm(Dialect):
         yield family("trtllm_kv_cache_utilization", "Share of blocks in use.", [(labels, usage)])
 
     def _created(self) -> Json:
-        blocks = self.driver.engine.config.capacity_blocks
-        return {"type": "created", "num_blocks_per_cache_level": [blocks, 0]}
+        config = self.driver.engine.config
+        blocks = [config.capacity_blocks, config.host_capacity_blocks]
+        return {"type": "created", "num_blocks_per_cache_level": blocks}
 
     def on_events(self, rank: int, events: Sequence[KvEvent]) -> None:
         if self.publisher:
@@ -188,6 +189,11 @@ class Trtllm(Dialect):
         for event in events:
             if isinstance(event, Stored):
                 self._buffer_event(rank, self._stored(event))
+            elif isinstance(event, Moved):
+                levels = {"type": "event_diff", "old_value": event.source, "new_value": event.tier}
+                update = {"type": "updated", "cache_level": levels, "priority": None}
+                for block_hash in event.hashes:
+                    self._buffer_event(rank, update | {"block_hash": block_hash})
             elif isinstance(event, Removed):
                 self._buffer_event(rank, {"type": "removed", "block_hashes": event.hashes})
             else:

@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import Histogram
 from prometheus_client.metrics_core import Metric
 
+from kvroute_common.wire import Tier
 from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
 from kvroute_mocker.api.replies import constant, json_response
@@ -92,7 +93,8 @@ class Vllm(Dialect):
 
     def routes(self) -> list[web.RouteDef]:
         async def reset(http: web.Request) -> web.Response:
-            return json_response({"success": self.driver.reset_cache()})
+            keeps_host = http.query.get("reset_external", "").lower() not in ("1", "true")
+            return json_response({"success": self.driver.reset_cache(keeps_host)})
 
         async def models(http: web.Request) -> web.Response:
             cards: list[Json] = [card | {"permission": []} for card in self.model_cards("vllm")]
@@ -196,6 +198,13 @@ class Vllm(Dialect):
                 "tp_size": 1,
             }
 
+    def stored_events(self, event: Stored) -> list[Json]:
+        if event.tier is Tier.DEVICE:
+            return super().stored_events(event)
+        # Its offloading connector announces them in no order.
+        bare = self.bare_stored_events(sorted(event.hashes), event.tier)
+        return [each | {"lora_name": None, "group_idx": 0} for each in bare]
+
     def stored_event(self, event: Stored) -> Json:
         generation: Generation = event.request.context.generation
         adapter = generation.adapter
@@ -212,6 +221,8 @@ class Vllm(Dialect):
         }
 
     def removed_events(self, event: Removed) -> list[Json]:
+        if event.tier is Tier.HOST:
+            return [each | {"group_idx": 0} for each in super().removed_events(event)]
         return [
             {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": "GPU", "group_idx": 0}
             for block_hash in event.hashes
