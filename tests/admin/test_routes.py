@@ -117,3 +117,13 @@ async def test_an_abandoned_reservation_expires(start_pool):
     pool = await start_pool(["w0"], reservation_seconds=0.1)
     assert "reservation" in await pool.admin("/reservations", chat(100))
     await until(lambda: pool.router.table.first.core.in_flight.open_leases == 0, "the expiry")
+
+
+async def test_a_worker_that_fails_a_gateways_requests_is_ejected(start_pool):
+    pool = await start_pool(["w0", "w1"], policy="round-robin")
+    for seed in range(8):
+        made = await pool.admin("/reservations", chat(20, seed))
+        outcome = "failed" if made["worker"] == "w0" else "ok"
+        await pool.admin(f"/reservations/{made['reservation']}?outcome={outcome}", method="DELETE")
+    states = {each["worker"]: each["state"] for each in (await pool.admin("/workers"))["workers"]}
+    assert states == {"w0": "unhealthy", "w1": "ready"}

@@ -161,3 +161,29 @@ def test_prefill_is_skipped_or_done_without_only_where_the_engine_allows(engine,
     prefiller.send(wire.Goodbye("p"))
     alone = pool.submit(tokens(2048, 2), may_split=True)
     assert alone.lease.worker.id == "d" if skips else alone.refusal.status == 503
+
+
+@pytest.mark.parametrize("joiners", [["prefill"], ["prefill", "decode"]])
+def test_a_prefill_pool_on_its_way_in_leaves_whole_workers_their_cache(joiners):
+    pool = Pool(1)
+    pool["w0"].store(PROMPT)
+    for seed in range(2):
+        pool.submit(tokens(32, seed)).first_token(pool.now)
+    pool.add("w1")
+    for role in joiners:
+        pool.add(role, role=role)
+    routed = pool.submit(PROMPT, may_split=True)
+    assert (routed.lease.worker.id, routed.prefill) == ("w0", None)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_draining_worker_still_gets_requests_for_its_stored_responses(workers):
+    pool = Pool(workers)
+    stored = pool.submit(tokens(64))
+    stored.stored_response(stored.lease, "resp_1", pool.now)
+    holder = stored.lease.worker
+    pool[holder.id].traits["state"] = "draining"
+    pool[holder.id].beat()
+    assert pool.submit(tokens(8), previous_response_id="resp_1").lease.worker is holder
+    other = pool.submit(tokens(8), previous_response_id="resp_2")
+    assert other.refusal or other.lease.worker is not holder

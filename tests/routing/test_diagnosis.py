@@ -108,3 +108,20 @@ def test_a_reservation_lasts_while_it_is_renewed_and_no_longer():
     assert pool.core.in_flight.open_leases == 1
     reservations.take(kept).end(Outcome.OK, 12)
     assert pool.core.in_flight.open_leases == 0
+
+
+@pytest.mark.parametrize("cause", ["invalid_request", "template"])
+def test_a_request_that_the_engine_refuses_too_says_nothing_of_the_tokenizer(cause):
+    pool = Pool(1)
+    for _ in range(10):
+        pool.submit([], fallback_reason=cause).end(Outcome.CLIENT_ERROR, pool.now)
+    assert reason(pool) == "Exact"
+    for _ in range(10):
+        pool.submit([], fallback_reason=cause).end(Outcome.OK, pool.now)
+    assert reason(pool) == "TokenizationFailing"
+
+
+def test_two_engines_in_one_pool_are_named():
+    pool = Pool(1)
+    pool.add("other", engine="sglang")
+    assert reason(pool) == "MixedEngines"

@@ -89,3 +89,14 @@ async def test_a_client_that_leaves_the_queue_leaves_nothing_behind(director, is
         await waiter
     blocker.end(Outcome.OK, time.monotonic())
     assert (len(core.queue), core.in_flight.open_leases, count(core, "cancelled")) == (0, 0, 1)
+
+
+async def test_a_request_goes_only_to_the_engine_that_it_was_made_ready_for(director):
+    pool = director.table.pools["a"]
+    join(pool, "a1")
+    join(pool, "other", "sglang", adapters=("sql",))
+    prepared = await director.prepare(CHAT, msgspec.json.encode(chat(5, model="sql")), {})
+    assert prepared.body["lora_path"] == "sql"
+    assert (await director.route(pool, prepared.request)).lease.worker.id == "other"
+    served = [await route(director, chat(5, seed, model="a")) for seed in range(9)]
+    assert {routed.lease.worker.id for routed in served} == {"a0", "a1"}

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_router.base.metrics import Outcome
+from kvroute_router.routing.policies import RandomPolicy
 from kvroute_router.workers import loads
 from support.pool import Pool, tokens
 
@@ -156,3 +157,29 @@ def test_any_order_of_calls_leaves_nothing_charged(steps, is_split):
     assert not pool.fleet.loads.values[charges].any()
     assert pool.core.in_flight.open_leases == 0
     assert not pool.core.in_flight.pending
+
+
+def test_one_stalled_request_hardly_moves_the_estimate_and_a_slow_pool_does():
+    pool = Pool(2)
+    latency, (stalled, other) = pool.core.latency, pool.fleet.targets()
+    for length in range(200, 4000, 8):
+        latency.observe(stalled, length, 0.02 + length / 30_000)
+    latency.observe(stalled, 4000, 60)
+    assert latency.estimate_seconds(other, 8000) == pytest.approx(0.29, rel=0.1)
+    pool = Pool(1)
+    (target,) = pool.fleet.targets()
+    for length in [*range(200, 4000, 40)] * 3:
+        pool.core.latency.observe(target, length, length / 100)
+    assert pool.core.latency.estimate_seconds(target, 2000) == pytest.approx(20, rel=0.2)
+
+
+def test_a_policy_hears_when_and_how_each_lease_ends():
+    heard = []
+
+    class Listening(RandomPolicy):
+        def on_lease_end(self, lease, outcome, now):
+            heard.append((lease.request.tenant, outcome, now - lease.started_at))
+
+    pool = Pool(1, Listening())
+    pool.submit(PROMPT, tenant="t").end(Outcome.CANCELLED, pool.now + 2)
+    assert heard == [("t", Outcome.CANCELLED, 2)]

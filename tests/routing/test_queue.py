@@ -88,3 +88,35 @@ def test_requests_for_an_adapter_that_no_worker_has_do_not_hold_up_the_others():
         pool.submit(tokens(64, seed), model="sql")
     pool.submit(tokens(3000))
     assert [request.model for request in release_order(pool, blocker)] == ["m"]
+
+
+def test_a_tenant_that_keeps_one_request_waiting_gets_no_more_than_its_share():
+    pool, running = saturated()
+    for seed in range(40):
+        pool.submit(tokens(3000, seed), tenant="a")
+    served = []
+    for seed in range(100, 130):
+        if not served or served[-1] == "b":
+            pool.submit(tokens(3000, seed), tenant="b")
+        running.end(Outcome.OK, pool.now)
+        (running,) = pool.released
+        pool.released.clear()
+        served.append(running.request.tenant)
+        pool.now += 0.1
+    assert served.count("a") == served.count("b") == 15
+
+
+@pytest.mark.parametrize(("size", "refused"), [(500, ["new"]), (200, ["low"]), (100, [])])
+def test_nobody_is_evicted_for_a_request_that_would_still_not_fit(size, refused):
+    pool, _ = saturated(queue_bytes=1000)
+    requests = [
+        pool.submit(tokens(3000, priority), tenant=name, body_bytes=length, priority=priority)
+        for name, length, priority in (("low", 100, 0), ("high", 800, 5), ("new", size, 1))
+    ]
+    assert [each.request.tenant for each in requests if each.refusal] == refused
+
+
+def test_a_lookup_waits_neither_for_a_busy_worker_nor_for_one_to_wake():
+    lookup = {"previous_response_id": "resp_1", "is_lookup": True, "by_load": True}
+    assert saturated()[0].submit([], **lookup).lease
+    assert Pool(0, wake_seconds=100).submit([], **lookup).refusal.status == 503

@@ -17,6 +17,7 @@ from kvroute_router.prompts.service import PromptService
 from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import Policy
 from kvroute_router.workers.dns_members import DnsMembers
+from kvroute_router.workers.worker import Worker
 
 SWEEP_CHECK_SECONDS = 0.25
 
@@ -48,12 +49,9 @@ class ModelPool:
         self.link = BusLink(bus, settings.pool, core, settings.share_load)
         self._engine_api_key = engine_api_key
 
-    @property
-    def dialect(self) -> Dialect:
-        """Prompts are rendered before a worker is chosen."""
-        for worker in self.core.fleet.workers.values():
-            return dialect_of(worker.engine)
-        return dialect_of(self.settings.engine)
+    def dialect(self, worker: Worker | None) -> Dialect:
+        """Prompts are rendered before a worker is chosen, for the fleet's spokesman."""
+        return dialect_of(worker.engine if worker else self.settings.engine)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

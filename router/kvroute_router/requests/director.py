@@ -67,8 +67,10 @@ class Director:
         _check_counts(path, body)
         refuse_client_transfers(body)
         changes = _deliberate_changes(body, identity)
-        pool = self.table.resolve(_text(body, "model") or None)
-        dialect = pool.dialect
+        model = _text(body, "model") or None
+        pool = self.table.resolve(model)
+        spokesman = pool.core.fleet.spokesman(model)
+        dialect, route.engine = pool.dialect(spokesman), spokesman.engine if spokesman else None
         route.model, edits = dialect.edit_request(path, body, pool.core.fleet.model_names)
         changes.update(edits)
         if refusal := pool.core.check_model(route.model):
@@ -102,7 +104,11 @@ class Director:
         """For reading or cancelling a stored response."""
         now = time.monotonic()
         request = RouteRequest(
-            arrived_at=now, by_load=True, is_streaming=False, previous_response_id=response_id
+            arrived_at=now,
+            by_load=True,
+            is_streaming=False,
+            previous_response_id=response_id,
+            is_lookup=True,
         )
         return Prepared(self.table.holder_of(response_id, now), request, {}, b"")
 

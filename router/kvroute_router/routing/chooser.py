@@ -14,6 +14,7 @@ from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.workers.candidate_set import CandidateSet
+from kvroute_router.workers.fleet import Duty
 from kvroute_router.workers.worker import Target
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Chooser:
         policy = _BY_LOAD if request.by_load or request.fallback_reason else self._core.policy
         if request.may_split and (plan := self._split(request, policy, rng, now)):
             return plan
-        group = _untried(self._fleet.group("whole", request.model), request)
+        group = self._able("whole", request, now)
         if not group:
             return None
         return Plan(self._follow_bindings(self._choose(request, group, policy, rng, now), now))
@@ -101,21 +102,39 @@ class Chooser:
     def _split(
         self, request: RouteRequest, policy: Policy, rng: random.Random, now: float
     ) -> Plan | None:
-        prefillers = _untried(self._fleet.group("prefill", request.model), request)
+        prefillers = self._able("prefill", request, now)
         if not prefillers:
             return None
-        decoders = _untried(self._fleet.group("decode", request.model), request)
+        decoders = self._able("decode", request, now)
         if not decoders:
             return None
+        # A worker without the decode role has no connector to receive blocks with. It prefills
+        # for itself, so the pool's policy prices it.
+        if any(target.worker.role == "both" for target in decoders.targets):
+            whole = self._follow_bindings(self._choose(request, decoders, policy, rng, now), now)
+            if whole.target.worker.role == "both":
+                return Plan(whole)
+            decoders = decoders.where(lambda target: target.worker.role != "both")
         decode = self._follow_bindings(self._choose(request, decoders, _FOR_DECODE, rng, now), now)
         worker = decode.target.worker
         is_light = (
             request.prompt_tokens - decode.reusable_tokens <= self._settings.local_prefill_tokens
         )
-        # A worker without the decode role has no connector to receive blocks with.
-        if worker.role == "both" or (is_light and worker.can_serve_alone):
+        if is_light and worker.can_serve_alone:
             return Plan(decode)
         return Plan(decode, self._choose(request, prefillers, policy, rng, now))
+
+    def _able(self, duty: Duty, request: RouteRequest, now: float) -> CandidateSet:
+        group = self._fleet.group(duty, request.model, request.engine)
+        if request.previous_response_id is not None and duty != "prefill":
+            bound = self._core.responses.lookup(request.previous_response_id, now)
+            holder = self._fleet.target(*bound) if bound else None
+            # It takes no new conversations, but nobody else has this response.
+            if holder is not None and holder.worker.state == "draining":
+                group = CandidateSet([*group.targets, holder], group.adapter)
+        if not request.failed_workers:
+            return group
+        return group.where(lambda target: target.worker.id not in request.failed_workers)
 
     def _choose(
         self,
@@ -170,12 +189,6 @@ class Chooser:
             queued[position] > queued.min() + patience
             or active[position] > 2 * active.min() + SESSION_SLACK_REQUESTS
         )
-
-
-def _untried(group: CandidateSet, request: RouteRequest) -> CandidateSet:
-    if not request.failed_workers:
-        return group
-    return group.where(lambda target: target.worker.id not in request.failed_workers)
 
 
 def _cheapest(

@@ -103,9 +103,11 @@ class RoutingCore:
             routed.refuse(refusal)
             return
         plan = self.chooser.plan(request, self._rng, now)
-        if plan is None and (routed.attempts or not self.settings.wake_seconds):
+        # A retry has waited its turn already, and a lookup has nothing to wait for.
+        may_wait = not routed.attempts and not request.is_lookup
+        if plan is None and not (may_wait and self.settings.wake_seconds):
             routed.refuse(refusals.NO_WORKER)
-        elif plan is None or self._must_wait(routed, plan, now):
+        elif plan is None or (may_wait and self._must_wait(request, plan, now)):
             self._hold(routed, plan, now)
         else:
             self._dispatch(routed, plan, now)
@@ -158,7 +160,7 @@ class RoutingCore:
         plan = self.chooser.plan(entry.request, self._rng, now)
         if plan is None:
             return False
-        if self._must_wait(entry.owner, plan, now):
+        if self._must_wait(entry.request, plan, now):
             self._wait_for(entry, plan.prefiller.target)
         else:
             self.unqueue(entry.owner, was_served=True)
@@ -166,19 +168,17 @@ class RoutingCore:
             self._dispatch(entry.owner, plan, now)
         return True
 
-    def _must_wait(self, routed: RoutedRequest, plan: Plan, now: float) -> bool:
-        # A retry has waited its turn already.
-        if routed.attempts or not self.policy.holds_requests or not self.settings.queue_requests:
-            return False
-        return self.admission.must_wait(routed.request, plan, now)
+    def _must_wait(self, request: RouteRequest, plan: Plan, now: float) -> bool:
+        may_hold = self.policy.holds_requests and self.settings.queue_requests > 0
+        return may_hold and self.admission.must_wait(request, plan, now)
 
     def _hold(self, routed: RoutedRequest, plan: Plan | None, now: float) -> None:
         request = routed.request
-        while not self.queue.has_room(request):
-            loser = self.queue.giving_way_to(request)
-            if loser is None:
-                routed.refuse(refusals.QUEUE_FULL)
-                return
+        losers = self.queue.giving_way_to(request)
+        if losers is None:
+            routed.refuse(refusals.QUEUE_FULL)
+            return
+        for loser in losers:
             self._turn_away(loser, refusals.QUEUE_FULL)
         patience = self.settings.queue_seconds if plan else self.settings.wake_seconds
         prefill_tokens = request.prompt_tokens - (plan.prefiller.reusable_tokens if plan else 0)
@@ -220,8 +220,6 @@ class RoutingCore:
             self.traffic.on_unique_hit(choice.target, unique_tokens, now)
         if request.fallback_reason or choice.reason == "scoring_failed":
             self.metrics.fallbacks.labels(request.fallback_reason or choice.reason).inc()
-        if request.fallback_reason or not request.by_load:
-            self.self_check.record("tokenized", request.fallback_reason is None)
 
     def _on_stored(self, target: Target, hashes: bytes, now: float) -> None:
         self.in_flight.on_stored(target, hashes, now)

@@ -46,6 +46,11 @@ class _Tenant(Generic[T]):
     line: list[QueueEntry[T]] = field(default_factory=list)
 
 
+def _claim(line: list[QueueEntry[T]]) -> tuple[int, int]:
+    """How strong a claim the last in this line has to its place."""
+    return line[-1].request.priority, -len(line)
+
+
 class RequestQueue(Generic[T]):
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self._max_requests = max_requests
@@ -54,6 +59,8 @@ class RequestQueue(Generic[T]):
         self._all: dict[QueueEntry[T], None] = {}
         # A tenant that joins starts here, so it gets no credit for the time it was away.
         self._served_floor = 0
+        # What tenants with nobody in line were served, so that leaving wipes no slate.
+        self._absent: dict[str, int] = {}
         self.body_bytes = 0
         self.prefill_tokens = 0
 
@@ -63,26 +70,31 @@ class RequestQueue(Generic[T]):
     def __contains__(self, held: QueueEntry[T]) -> bool:
         return held in self._all
 
-    def has_room(self, request: RouteRequest) -> bool:
-        fits = self.body_bytes + request.body_bytes <= self._max_bytes
-        return fits and len(self._all) < self._max_requests
+    def giving_way_to(self, request: RouteRequest) -> list[QueueEntry[T]] | None:
+        """Who must leave for the request to fit, or None if it may not have that much room.
 
-    def giving_way_to(self, request: RouteRequest) -> QueueEntry[T] | None:
-        """In a full queue: a less urgent request, or the last of a tenant that has hogged it."""
-        if not self._tenants or request.body_bytes > self._max_bytes:
-            return None
-        own = self._tenants.get(request.tenant)
-        line = max(
-            (tenant.line for tenant in self._tenants.values()),
-            key=lambda line: (-line[-1].request.priority, len(line)),
-        )
-        theirs = (line[-1].request.priority, -len(line))
-        ours = (request.priority, -(len(own.line) if own else 0) - 1)
-        return line[-1] if theirs < ours else None
+        Less urgent requests give way, and then the last of a tenant that has hogged the queue.
+        """
+        extra_requests = len(self._all) + 1 - self._max_requests
+        extra_bytes = self.body_bytes + request.body_bytes - self._max_bytes
+        losers: list[QueueEntry[T]] = []
+        if extra_requests <= 0 and extra_bytes <= 0:
+            return losers
+        lines = {name: list(tenant.line) for name, tenant in self._tenants.items()}
+        while len(losers) < extra_requests or extra_bytes > 0:
+            line = min(filter(None, lines.values()), key=_claim, default=None)
+            ours = (request.priority, -len(lines.get(request.tenant, ())) - 1)
+            if line is None or _claim(line) >= ours:
+                return None
+            losers.append(line.pop())
+            extra_bytes -= losers[-1].request.body_bytes
+        return losers
 
     def add(self, held: QueueEntry[T]) -> None:
-        tenant = self._tenants.setdefault(held.request.tenant, _Tenant(self._served_floor))
-        insort(tenant.line, held, key=lambda other: other.turn)
+        name = held.request.tenant
+        if name not in self._tenants:
+            self._tenants[name] = _Tenant(max(self._served_floor, self._absent.pop(name, 0)))
+        insort(self._tenants[name].line, held, key=lambda other: other.turn)
         self._all[held] = None
         self.body_bytes += held.request.body_bytes
         self.prefill_tokens += held.prefill_tokens
@@ -97,7 +109,11 @@ class RequestQueue(Generic[T]):
             self._served_floor = max(self._served_floor, tenant.served_tokens)
             tenant.served_tokens += held.prefill_tokens
         if not tenant.line:
-            del self._tenants[held.request.tenant]
+            self._absent[held.request.tenant] = self._tenants.pop(held.request.tenant).served_tokens
+        if not self._all:
+            self._absent.clear()
+        elif len(self._absent) > self._max_requests:
+            del self._absent[next(iter(self._absent))]
 
     def overdue(self, now: float) -> list[QueueEntry[T]]:
         return [held for held in self._all if held.deadline <= now]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvroute_common.hashing import chain, root_seed
+from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import Prompt
 
 # For charging a request whose prompt could not be tokenized.
@@ -18,6 +19,8 @@ class RouteRequest:
     # A batch is matched by its first prompt and charged for all of them.
     prompts: Sequence[Prompt] = ()
     model: str | None = None
+    # The kind of engine that the body was made ready for.
+    engine: Engine | None = None
     cache_salt: str | None = None
     is_streaming: bool = True
     body_bytes: int = 0
@@ -29,6 +32,8 @@ class RouteRequest:
     may_split: bool = False
     session_id: str | None = None
     previous_response_id: str | None = None
+    # It only reads or cancels that response, and so prefills nothing.
+    is_lookup: bool = False
     priority: int = 0
     tenant: str = ""
     expected_tokens: int | None = None

@@ -78,6 +78,9 @@ class RoutedRequest:
         if request.session_id is not None and lease is self.lease:
             core.sessions.bind(request.session_id, lease.worker.id, target.rank, now)
             core.in_flight.has_news = True
+        # Only now, because a request that engines refuse too says nothing about our tokenizer.
+        if lease is self.lease and not request.by_load:
+            core.self_check.record("tokenized", request.fallback_reason is None)
         if lease.hashes and target.routing != "exact" and not target.is_removed:
             core.fleet.remember(target, lease.hashes, now)
 

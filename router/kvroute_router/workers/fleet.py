@@ -2,13 +2,14 @@
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
 from kvroute_common import wire
-from kvroute_common.wire import Delta, Heartbeat, Load, LoadReport, Tier, WorkerState
+from kvroute_common.wire import Delta, Engine, Heartbeat, Load, LoadReport, Tier, WorkerState
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.recent import RecentRatio
 from kvroute_router.index import new_index
@@ -59,7 +60,8 @@ class Fleet:
         self._on_removed = on_removed
         self._own_names = {**dict.fromkeys(models, False), **dict.fromkeys(adapters, True)}
         self._names: dict[str, bool] | None = None
-        self._groups: dict[tuple[Duty, str | None], CandidateSet] = {}
+        self._groups: dict[tuple[Duty, str | None, Engine | None], CandidateSet] = {}
+        self._spokesmen: dict[str | None, Worker | None] = {}
         self._leaving: list[Target] = []
         self._target_count = 0
 
@@ -81,12 +83,24 @@ class Fleet:
                 self._names.update(dict.fromkeys(worker.info.adapters, True))
         return self._names
 
-    def group(self, duty: Duty, model: str | None) -> CandidateSet:
+    def group(self, duty: Duty, model: str | None, engine: Engine | None = None) -> CandidateSet:
         # Names that clients make up share one entry.
-        key = (duty, model if model in self.model_names else None)
+        key = (duty, model if model in self.model_names else None, engine)
         if key not in self._groups:
             self._groups[key] = self._make_group(*key)
         return self._groups[key]
+
+    def spokesman(self, model: str | None) -> Worker | None:
+        """A worker of the engine that most of the model's workers run."""
+        model = model if model in self.model_names else None
+        if model not in self._spokesmen:
+            able = [worker for worker in self.workers.values() if _serves(worker, model)]
+            able = [worker for worker in able if worker.reported_state == "ready"] or able
+            counts = Counter(worker.engine for worker in able)
+            # Ties break alike in every router.
+            first = max(able, key=lambda w: (counts[w.engine], w.engine, w.id), default=None)
+            self._spokesmen[model] = first
+        return self._spokesmen[model]
 
     def on_message(self, payload: bytes, now: float) -> None:
         try:
@@ -328,16 +342,18 @@ class Fleet:
 
     def _regroup(self, names_too: bool = False) -> None:
         self._groups.clear()
+        self._spokesmen.clear()
         if names_too:
             self._names = None
 
-    def _make_group(self, duty: Duty, model: str | None) -> CandidateSet:
+    def _make_group(self, duty: Duty, model: str | None, engine: Engine | None) -> CandidateSet:
         adapter = model if model is not None and self.model_names[model] else None
         able = [
             worker
             for worker in self.workers.values()
             if worker.reported_state == "ready" and _serves(worker, model) and _does(worker, duty)
         ]
+        able = [worker for worker in able if engine in (None, worker.engine)]
         if duty == "whole":
             able = [worker for worker in able if worker.role != "prefill"] or able
         chosen = [worker for worker in able if not worker.ejection.is_ejected]

@@ -58,6 +58,12 @@ def diagnose(
     if duplicates := [worker for worker in known if now < worker.is_duplicate_until]:
         message = f"Several sidecars are named {_names(duplicates)}. Give each its own --worker-id."
         return RoutingHealth(False, "DuplicateWorkerId", message)
+    if len(engines := sorted({worker.engine for worker in known})) > 1:
+        message = (
+            f"The pool has workers of {' and '.join(engines)}. Each model's requests go only to"
+            " the engine that most of its workers run. Give each engine a pool of its own."
+        )
+        return RoutingHealth(False, "MixedEngines", message)
     if tokens_differ(core):
         return RoutingHealth(False, *_TOKENS_DIFFER[verdict])
     workers = [worker for worker in known if worker.state == "ready"]

@@ -11,7 +11,7 @@ POOL_MEMORY_SAMPLES = 500
 TARGET_MEMORY_SAMPLES = 100
 # A target counts as average until it has about this many samples' worth of evidence.
 TARGET_PRIOR_SAMPLES = 5
-# One stalled request must not condemn a worker.
+# One stalled request must not condemn a worker, nor bend the line.
 MAX_RATIO = 4.0
 MIN_SECONDS_PER_TOKEN = 1e-8
 # Like workers differ this much by chance, and acting on that would fill their caches unevenly.
@@ -69,7 +69,7 @@ class LatencyModel:
         figures[loads.STRETCH_TOKENS_PER_SECOND] = tokens / seconds if tokens else 0.0
 
     def observe(self, target: Target, tokens: float, seconds: float) -> None:
-        self._fit(tokens, seconds)
+        self._fit(tokens, min(seconds, self.estimate_seconds(target, tokens) * MAX_RATIO))
         if not self._learns_slowness or target.is_removed:
             return
         expected = self._pool_seconds(tokens)

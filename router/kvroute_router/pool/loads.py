@@ -1,0 +1,3 @@
+from kvroute_router.workers.loads import Floats
+
+__all__ = ["Floats"]
