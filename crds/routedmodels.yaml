@@ -91,7 +91,8 @@ spec:
                   required:
                   - name
                   - path
-                description: LoRA adapters on every worker.
+                description: LoRA adapters on every worker. Once it is set, if only to `[]`, they load
+                  live.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
@@ -697,10 +698,95 @@ spec:
                 description: Whether to make NetworkPolicies.
                 type: boolean
                 default: true
+              endpoint:
+                type: string
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                description: A ModelEndpoint in this namespace, whose routers and NATS serve the model.
+                  Of `router`, only `policy`, `holdSeconds` and `args` then count.
+              gateway:
+                type: object
+                properties:
+                  parentRefs:
+                    description: The HTTPRoute's Gateways.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The Gateway's name.
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        namespace:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: Its namespace, if not this one.
+                        sectionName:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: One of its listeners.
+                        port:
+                          type: integer
+                          minimum: 1
+                          maximum: 65535
+                          description: The port of its listeners.
+                        group:
+                          type: string
+                          description: As in an HTTPRoute.
+                        kind:
+                          type: string
+                          description: As in an HTTPRoute.
+                      required:
+                      - name
+                    maxItems: 32
+                    minItems: 1
+                  hostnames:
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 16
+                    description: The HTTPRoute's host names. The default is all of the listener's.
+                  mode:
+                    description: '`route` leads to the routers. With `picker` they choose, and the gateway
+                      sends.'
+                    enum:
+                    - picker
+                    - route
+                    default: route
+                    type: string
+                  proxyNamespaces:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: 'With `picker`: where the gateway''s own pods run, which may then reach
+                      the picker and the engines. The default is the Gateways'' namespaces.'
+                required:
+                - parentRefs
+                description: Puts the model behind Gateways.
             required:
             - model
             description: What to serve, and how.
             x-kubernetes-validations:
+            - rule: '!has(self.endpoint) || !has(self.nats)'
+              message: belongs on the ModelEndpoint
+              fieldPath: .nats
+            - rule: '!has(self.endpoint) || !has(self.gateway)'
+              message: belongs on the ModelEndpoint
+              fieldPath: .gateway
+            - rule: '!has(self.endpoint) || !has(self.router.apiKeySecretRef)'
+              message: belongs on the ModelEndpoint
+              fieldPath: .router.apiKeySecretRef
+            - rule: '!has(self.endpoint) || !has(self.router.tlsSecretRef)'
+              message: belongs on the ModelEndpoint
+              fieldPath: .router.tlsSecretRef
+            - rule: '!has(self.prefill) || !has(self.gateway) || self.gateway.mode != ''picker'''
+              message: 'cannot be picker with a prefill pool: a gateway makes no hand-off'
+              fieldPath: .gateway.mode
             - rule: '!has(self.worker) || (has(self.worker.gpus) ? self.worker.gpus : 0) % (has(self.worker.dataParallel)
                 ? self.worker.dataParallel : 1) == 0'
               message: must be a multiple of dataParallel
@@ -827,13 +913,13 @@ spec:
                 type: string
                 description: Identifies the NATS password that the pods were given.
               conditions:
-                description: The model's conditions.
+                description: Its conditions.
                 type: array
                 items:
                   type: object
                   properties:
                     type:
-                      description: '`Ready`, `RolledOut` or `CacheRouting`.'
+                      description: Such as `Ready`, `RolledOut` or `CacheRouting`.
                       type: string
                     status:
                       description: Whether it holds.

@@ -38,6 +38,8 @@ class EngineFacts:
     # The header that names a data-parallel rank, and the body fields that older releases read.
     rank_header: str = ""
     rank_fields: tuple[str, ...] = ()
+    # Whether LoRA adapters can be loaded while it runs.
+    loads_adapters: bool = True
 
     @property
     def pins_ranks(self) -> bool:
@@ -76,6 +78,7 @@ TRTLLM = EngineFacts(
     owner="tensorrt_llm",
     handoff=HandoffStyle.IN_SEQUENCE,
     publishes_events=False,
+    loads_adapters=False,
 )
 
 ENGINES: Mapping[Engine, EngineFacts] = {facts.name: facts for facts in (VLLM, SGLANG, TRTLLM)}

@@ -21,6 +21,9 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     kv_usage: float | None = None
     # Recent hits of this router's requests that no other worker could have served.
     unique_hit_tokens: float = 0.0
+    # Those that it serves, and those that its sidecar has yet to load.
+    adapters: tuple[str, ...] | None = None
+    pending_adapters: tuple[str, ...] = ()
 
 
 class RoutingHealth(msgspec.Struct, frozen=True):

@@ -15,14 +15,32 @@ class Kind(NamedTuple):
 
 
 MODEL = Kind("kvroute.dev/v1alpha1", "RoutedModel", "routedmodels")
+ENDPOINT = Kind(MODEL.api_version, "ModelEndpoint", "modelendpoints")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 SERVICE = Kind("v1", "Service", "services")
 BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+HTTP_ROUTE = Kind("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes")
+INFERENCE_POOL = Kind("inference.networking.k8s.io/v1", "InferencePool", "inferencepools")
 POD = Kind("v1", "Pod", "pods")
 SECRET = Kind("v1", "Secret", "secrets")
 EVENT = Kind("v1", "Event", "events")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
-CHILDREN = {kind.name: kind for kind in (DEPLOYMENT, SERVICE, BUDGET, NETWORK_POLICY)}
-WATCHED = (MODEL, POD, *CHILDREN.values())
+OWNERS = (MODEL, ENDPOINT)
+CHILDREN = {
+    kind.name: kind
+    for kind in (
+        DEPLOYMENT,
+        SERVICE,
+        BUDGET,
+        NETWORK_POLICY,
+        CONFIG_MAP,
+        HTTP_ROUTE,
+        INFERENCE_POOL,
+    )
+}
+# The operator runs without their CRDs. Helm installs ours only with a chart's first release.
+OPTIONAL = (ENDPOINT, HTTP_ROUTE, INFERENCE_POOL)
+WATCHED = (*OWNERS, POD, *CHILDREN.values())

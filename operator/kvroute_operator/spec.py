@@ -232,6 +232,38 @@ class Nats(Fields, frozen=True):
     ] = None
 
 
+class ParentRef(Fields, frozen=True):
+    name: Annotated[ObjectName, about("The Gateway's name.")]
+    namespace: Annotated[ObjectName | None, about("Its namespace, if not this one.")] = None
+    section_name: Annotated[ObjectName | None, about("One of its listeners.")] = None
+    port: Annotated[
+        Annotated[int, Meta(ge=1, le=65_535)] | None, about("The port of its listeners.")
+    ] = None
+    group: Annotated[str | None, about("As in an HTTPRoute.")] = None
+    kind: Annotated[str | None, about("As in an HTTPRoute.")] = None
+
+
+class Gateway(Fields, frozen=True):
+    parent_refs: Annotated[
+        tuple[ParentRef, ...], Meta(min_length=1, max_length=32), about("The HTTPRoute's Gateways.")
+    ]
+    hostnames: Annotated[
+        Annotated[tuple[str, ...], Meta(max_length=16)] | None,
+        about("The HTTPRoute's host names. The default is all of the listener's."),
+    ] = None
+    mode: Annotated[
+        Literal["route", "picker"],
+        about("`route` leads to the routers. With `picker` they choose, and the gateway sends."),
+    ] = "route"
+    proxy_namespaces: Annotated[
+        tuple[ObjectName, ...] | None,
+        about(
+            "With `picker`: where the gateway's own pods run, which may then reach the picker and "
+            "the engines. The default is the Gateways' namespaces."
+        ),
+    ] = None
+
+
 class Spec(Fields, frozen=True):
     model: Annotated[Source, about("A Hugging Face id, or a folder in the worker.")]
     engine: Annotated[EngineName, about("The engine. `mocker` is simulated and needs no GPU.")] = (
@@ -241,7 +273,10 @@ class Spec(Fields, frozen=True):
     served_model_name: Annotated[
         ModelName | None, about("What clients send as `model`. The default is `model`.")
     ] = None
-    adapters: Annotated[tuple[Adapter, ...] | None, about("LoRA adapters on every worker.")] = None
+    adapters: Annotated[
+        tuple[Adapter, ...] | None,
+        about("LoRA adapters on every worker. Once it is set, if only to `[]`, they load live."),
+    ] = None
     tokenizer: Annotated[
         Source | None,
         about(
@@ -272,6 +307,14 @@ class Spec(Fields, frozen=True):
     rollout: Annotated[Rollout, about("How workers are replaced.")] = field(default_factory=Rollout)
     nats: Annotated[Nats | None, about("An existing NATS, in place of the model's own.")] = None
     network_policy: Annotated[bool, about("Whether to make NetworkPolicies.")] = True
+    endpoint: Annotated[
+        ObjectName | None,
+        about(
+            "A ModelEndpoint in this namespace, whose routers and NATS serve the model. "
+            "Of `router`, only `policy`, `holdSeconds` and `args` then count."
+        ),
+    ] = None
+    gateway: Annotated[Gateway | None, about("Puts the model behind Gateways.")] = None
 
 
 def _whole_ranks(pool: str) -> Rule:
@@ -288,7 +331,20 @@ def _whole_ranks(pool: str) -> Rule:
     return Rule(f"!has(self.{pool}) || {divides}", message, f".{pool}.gpus")
 
 
+def _left_to_the_endpoint(path: str) -> Rule:
+    message = "belongs on the ModelEndpoint"
+    return Rule(f"!has(self.endpoint) || !has(self.{path})", message, f".{path}")
+
+
 SPEC_RULES = rules(
+    *map(
+        _left_to_the_endpoint, ("nats", "gateway", "router.apiKeySecretRef", "router.tlsSecretRef")
+    ),
+    Rule(
+        "!has(self.prefill) || !has(self.gateway) || self.gateway.mode != 'picker'",
+        "cannot be picker with a prefill pool: a gateway makes no hand-off",
+        ".gateway.mode",
+    ),
     _whole_ranks("worker"),
     _whole_ranks("prefill"),
     # Removing `replicas` from a manifest resets it to 1, which must stay possible.

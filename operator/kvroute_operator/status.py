@@ -6,7 +6,7 @@ from kvroute_operator.schema.fields import Fields, about
 
 
 class Condition(Fields, frozen=True):
-    type: Annotated[str, about("`Ready`, `RolledOut` or `CacheRouting`.")]
+    type: Annotated[str, about("Such as `Ready`, `RolledOut` or `CacheRouting`.")]
     status: Annotated[Literal["True", "False", "Unknown"], about("Whether it holds.")]
     reason: Annotated[str, about("The cause, as one word.")]
     message: Annotated[str, about("The cause, in full.")]
@@ -41,7 +41,7 @@ class Status(Fields, frozen=True):
     nats_secret_uid: Annotated[
         str | None, about("Identifies the NATS password that the pods were given.")
     ] = None
-    conditions: Annotated[tuple[Condition, ...], about("The model's conditions.")] = ()
+    conditions: Annotated[tuple[Condition, ...], about("Its conditions.")] = ()
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)

@@ -16,17 +16,17 @@ metadata:
     {{- include "kvroute.labels" . | nindent 4 }}
 rules:
   - apiGroups: [kvroute.dev]
-    resources: [routedmodels]
+    resources: [routedmodels, modelendpoints]
     verbs: [list, watch]
   - apiGroups: [kvroute.dev]
-    resources: [routedmodels/status]
+    resources: [routedmodels/status, modelendpoints/status]
     verbs: [patch]
-  {{- range $group, $resource := dict "apps" "deployments" "" "services" "policy" "poddisruptionbudgets" "networking.k8s.io" "networkpolicies" }}
+  {{- range $group, $resource := dict "apps" "deployments" "" "services, configmaps" "policy" "poddisruptionbudgets" "networking.k8s.io" "networkpolicies" "gateway.networking.k8s.io" "httproutes" "inference.networking.k8s.io" "inferencepools" }}
   - apiGroups: [{{ $group | quote }}]
     resources: [{{ $resource }}]
     verbs: [get, list, watch, create, patch, delete]
   {{- end }}
-  # Patched only to set their deletion cost.
+  # Patched only to set their deletion cost, and to have the kubelet update their ConfigMap.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]

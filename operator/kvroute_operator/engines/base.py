@@ -15,6 +15,10 @@ from kvroute_operator.spec import Spec
 MODELS_DIR = "/models"
 CHAT_TEMPLATE_FILE = "chat-template.jinja"
 
+# The engines' own defaults are one adapter in a batch (vLLM), and the rank of those given at start.
+ADAPTERS_PER_BATCH = 4
+MAX_ADAPTER_RANK = 64
+
 Flags = list[tuple[str, ...]]
 
 
@@ -131,9 +135,19 @@ class Launcher(ABC):
         )
         return merged_args(ours, None)
 
-    def _adapters(self, flag: str) -> Flags:
+    @property
+    def loads_adapters(self) -> bool:
+        """Whether the sidecar loads them. With several ranks, they can only be given at start."""
+        return (
+            self.spec.adapters is not None and ranks(self.spec) == 1 and self.facts.loads_adapters
+        )
+
+    def _adapters(self, flag: str, limits: dict[str, object]) -> Flags:
+        enabled = flags({"--enable-lora": True, "--max-lora-rank": MAX_ADAPTER_RANK, **limits})
+        if self.loads_adapters:
+            return enabled
         pairs = [f"{adapter.name}={adapter.path}" for adapter in self.spec.adapters or ()]
-        return [("--enable-lora",), (flag, *pairs)] if pairs else []
+        return [*enabled, (flag, *pairs)] if pairs else []
 
     def _publisher(self) -> dict[str, object]:
         return {"publisher": "zmq", "endpoint": self.at.events, "replay_endpoint": self.at.replay}

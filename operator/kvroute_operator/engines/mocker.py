@@ -29,6 +29,11 @@ class Mocker(Launcher):
     def tokenizer(self) -> str:
         return super().tokenizer if self.spec.model_volume else self.spec.tokenizer or "builtin"
 
+    @property
+    def loads_adapters(self) -> bool:
+        """Being able to costs a mocker nothing, so even its first adapter needs no restart."""
+        return ranks(self.spec) == 1 and self.facts.loads_adapters
+
     def _default_gpus(self) -> int:
         return 0
 
@@ -50,7 +55,8 @@ class Mocker(Launcher):
                 "--log-format": "json",
             }
         )
-        ours += [("--adapter", adapter.name) for adapter in spec.adapters or ()]
+        if not self.loads_adapters:
+            ours += [("--adapter", adapter.name) for adapter in spec.adapters or ()]
         return Launch(
             ["kvroute", "mocker"],
             merged_args(ours, spec.worker.args),

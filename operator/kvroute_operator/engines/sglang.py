@@ -44,9 +44,12 @@ class Sglang(Launcher):
                 "--disaggregation-bootstrap-port": role == "prefill" and BOOTSTRAP_PORT,
             }
         )
+        adapters = self._adapters(
+            "--lora-paths", {"--lora-target-modules": self.loads_adapters and "all"}
+        )
         return Launch(
             ["python3", "-m", "sglang.launch_server"],
-            merged_args(self._adapters("--lora-paths") + ours, spec.worker.args),
+            merged_args(adapters + ours, spec.worker.args),
             # Otherwise every health check generates a token and takes a second.
             {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"},
             template_files(spec),

@@ -2,6 +2,7 @@
 
 from kvroute_common.engines import VLLM, EngineFacts
 from kvroute_operator.engines.base import (
+    ADAPTERS_PER_BATCH,
     Launch,
     Launcher,
     compact,
@@ -47,7 +48,10 @@ class Vllm(Launcher):
         if transfers:
             env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "$(POD_IP)"
             env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(NIXL_PORT)
-        args = merged_args(self._adapters("--lora-modules") + ours, spec.worker.args)
+        if self.loads_adapters:
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        adapters = self._adapters("--lora-modules", {"--max-loras": ADAPTERS_PER_BATCH})
+        args = merged_args(adapters + ours, spec.worker.args)
         ports = {"nixl": NIXL_PORT} if transfers else {}
         return Launch(
             ["vllm", "serve"], [model_source(spec), *args], env, template_files(spec), ports

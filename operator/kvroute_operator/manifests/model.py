@@ -3,7 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -11,9 +11,14 @@ from kvroute_operator.kinds import MODEL, Kind
 from kvroute_operator.spec import Object, Spec
 
 MODEL_LABEL = "kvroute.dev/model"
+ENDPOINT_LABEL = "kvroute.dev/endpoint"
+# On what belongs to a model that is on an endpoint.
+SERVED_BY_LABEL = "kvroute.dev/served-by"
 POOL_LABEL = "kvroute.dev/pool"
 ROLE_LABEL = "kvroute.dev/role"
 COMPONENT_LABEL = "app.kubernetes.io/component"
+# On a pod: a hash of its owner's ConfigMap.
+CONFIG_ANNOTATION = "kvroute.dev/config"
 MAX_NAME_LENGTH = 63
 
 # What a child belongs to: a group of workers, the routers or the bus.
@@ -30,6 +35,15 @@ def _shortened(text: str, original: str, room: int) -> str:
 
 def label_value(name: str) -> str:
     return name if len(name) <= MAX_NAME_LENGTH else _shortened(name, name, MAX_NAME_LENGTH)
+
+
+def owner_label(kind: Kind, name: str) -> str:
+    """The value of MODEL_LABEL on an owner's children. No model's name has an underscore."""
+    return label_value(name if kind == MODEL else f"endpoint_{name}")
+
+
+def pool_name(namespace: str, name: str) -> str:
+    return f"{namespace}_{name}"
 
 
 def child_name(name: str, suffix: str = "") -> str:
@@ -55,6 +69,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Model:
+    kind: ClassVar[Kind] = MODEL
     namespace: str
     name: str
     uid: str
@@ -62,10 +77,34 @@ class Model:
     settings: Settings
     # A new password reaches the pods only by restarting them, so their templates carry this.
     nats_secret_uid: str = ""
+    # What `spec.endpoint` names.
+    endpoint: "Model | None" = None
+
+    @property
+    def front(self) -> "Model":
+        """Whose routers and bus serve this model."""
+        return self.endpoint or self
+
+    @property
+    def label(self) -> str:
+        return owner_label(self.kind, self.name)
+
+    @property
+    def publishers(self) -> dict[str, str]:
+        """Selects the workers that publish on this owner's bus."""
+        return self.component("worker")
+
+    @property
+    def has_picker(self) -> bool:
+        return self.spec.gateway is not None and self.spec.gateway.mode == "picker"
 
     @property
     def pool_name(self) -> str:
-        return f"{self.namespace}_{self.name}"
+        return pool_name(self.namespace, self.name)
+
+    @property
+    def config_map_name(self) -> str:
+        return child_name(self.name, "-adapters" if self.kind == MODEL else "-models")
 
     @property
     def service_name(self) -> str:
@@ -83,7 +122,7 @@ class Model:
         return f"{self.part_name(part)}.{self.namespace}.svc"
 
     def component(self, component: str) -> dict[str, str]:
-        return {MODEL_LABEL: label_value(self.name), COMPONENT_LABEL: component}
+        return {MODEL_LABEL: self.label, COMPONENT_LABEL: component}
 
     def selector(self, part: Part) -> dict[str, str]:
         if part in ("router", "nats"):
@@ -92,6 +131,7 @@ class Model:
 
     def labels(self, part: Part) -> dict[str, str]:
         return self.selector(part) | {
+            **(self.endpoint.publishers if self.endpoint else {}),
             "app.kubernetes.io/name": "kvroute",
             "app.kubernetes.io/managed-by": "kvroute",
         }
@@ -99,8 +139,8 @@ class Model:
     @property
     def reference(self) -> Object:
         return {
-            "apiVersion": MODEL.api_version,
-            "kind": MODEL.name,
+            "apiVersion": self.kind.api_version,
+            "kind": self.kind.name,
             "name": self.name,
             "uid": self.uid,
         }

@@ -55,6 +55,7 @@ def nats_deployment(model: Model) -> Object:
 
 def connect(container: pods.Container, model: Model) -> None:
     """Gives a kvroute container the bus's address and credentials."""
+    model = model.front
     nats = model.spec.nats
     if nats is None:
         container.set("KVROUTE_NATS", f"nats://{model.host('nats')}:{pods.NATS_PORT}")

@@ -3,15 +3,22 @@
 from kvroute_operator.engines import IN_POD
 from kvroute_operator.kinds import BUDGET, NETWORK_POLICY, SERVICE
 from kvroute_operator.manifests.model import Model, Part
-from kvroute_operator.manifests.pods import ADMIN_PORT, NATS_PORT, ROUTER_PORT, SIDECAR_PORT
+from kvroute_operator.manifests.pods import (
+    ADMIN_PORT,
+    NATS_PORT,
+    PICKER_PORT,
+    ROUTER_PORT,
+    SIDECAR_PORT,
+)
 from kvroute_operator.spec import Object
 
 
 def _scheme(model: Model) -> str:
-    return "https" if model.spec.router.tls_secret_ref else "http"
+    return "https" if model.front.spec.router.tls_secret_ref else "http"
 
 
 def public_url(model: Model) -> str:
+    model = model.front
     port = model.spec.router.service.port
     return f"{_scheme(model)}://{model.service_name}.{model.namespace}.svc:{port}"
 
@@ -20,7 +27,7 @@ def public_service(model: Model) -> Object:
     """It leaves out the admin port."""
     service = model.spec.router.service
     port = {"name": _scheme(model), "port": service.port, "targetPort": "http"}
-    spec = {"type": service.type, "selector": model.selector("router"), "ports": [port]}
+    spec = {"type": service.type, "selector": model.front.selector("router"), "ports": [port]}
     manifest = model.child(SERVICE, "router", model.service_name, spec=spec)
     if service.annotations:
         manifest["metadata"]["annotations"] = dict(service.annotations)
@@ -61,22 +68,38 @@ def _allow(peers: list[Object], *ports: int) -> Object:
     return {key: value for key, value in rule.items() if value}
 
 
+def _namespaces(names: set[str]) -> list[Object]:
+    return [
+        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+        for name in sorted(names)
+    ]
+
+
+def _allow_gateways(model: Model, port: int) -> list[Object]:
+    gateway = model.spec.gateway
+    if gateway is None or not model.has_picker:
+        return []
+    parents = (parent.namespace or model.namespace for parent in gateway.parent_refs)
+    return [_allow(_namespaces(set(gateway.proxy_namespaces or parents)), port)]
+
+
 def network_policy(model: Model, part: Part) -> Object:
     routers, workers = (
         {"podSelector": {"matchLabels": model.component(name)}} for name in ("router", "worker")
     )
-    namespaces = sorted({model.namespace, *model.settings.admin_namespaces})
-    admins = [
-        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
-        for name in namespaces
-    ]
+    admins = _namespaces({model.namespace, *model.settings.admin_namespaces})
     if part == "router":
         ingress = [_allow([], ROUTER_PORT), _allow(admins, ADMIN_PORT)]
+        ingress += _allow_gateways(model, PICKER_PORT)
     elif part == "nats":
-        ingress = [_allow([routers, workers], NATS_PORT)]
+        ingress = [_allow([routers, {"podSelector": {"matchLabels": model.publishers}}], NATS_PORT)]
     else:
         # KV transfer between workers picks its ports as it goes.
         ingress = [_allow([routers], IN_POD.port), _allow(admins, SIDECAR_PORT), _allow([workers])]
+        ingress += _allow_gateways(model, IN_POD.port)
+        if model.endpoint:
+            theirs = {"podSelector": {"matchLabels": model.endpoint.component("router")}}
+            ingress.append(_allow([theirs], IN_POD.port))
     spec = {
         "podSelector": {"matchLabels": model.selector(part)},
         "policyTypes": ["Ingress"],

@@ -14,6 +14,12 @@ ROUTER_PORT = 8000
 ADMIN_PORT = 9000
 SIDECAR_PORT = 9100
 NATS_PORT = 4222
+PICKER_PORT = 9002
+# Where an owner's ConfigMap is mounted, and what it holds.
+CONFIG_VOLUME = "kvroute-config"
+CONFIG_DIR = "/etc/kvroute/config"
+MODELS_FILE = "models.json"
+ADAPTERS_FILE = "adapters.json"
 
 # Meets the `restricted` Pod Security level. It is set per container, because engines run as root.
 RESTRICTED = {
@@ -71,6 +77,11 @@ class Container:
             )
         if items:
             self.mount("files", IN_POD.files_dir, {"downwardAPI": {"items": items}})
+
+    def mount_config(self, model: Model, file: str) -> str:
+        """Returns the path of a file that changes with no restart. The adapters' may be absent."""
+        source = {"name": model.config_map_name, "optional": file == ADAPTERS_FILE}
+        return f"{self.mount(CONFIG_VOLUME, CONFIG_DIR, {'configMap': source})}/{file}"
 
     def mount_model(self, model: Model) -> None:
         if token := model.spec.hf_token_secret_ref:

@@ -2,6 +2,7 @@
 
 from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
+from kvroute_operator.manifests.endpoint import Endpoint
 from kvroute_operator.manifests.model import Model
 from kvroute_operator.merge import merged_args
 from kvroute_operator.spec import Object, Spec
@@ -23,7 +24,8 @@ def _drain_seconds(spec: Spec) -> int:
     return _hold_seconds(spec) + spec.worker.drain_seconds
 
 
-def _flags(model: Model) -> engines.Flags:
+def pool_flags(model: Model) -> engines.Flags:
+    """What a router is told of one model: as flags, or in an endpoint's file."""
     spec = model.spec
     adapters = [("--adapter", adapter.name) for adapter in spec.adapters or ()]
     common: Object = {
@@ -33,20 +35,31 @@ def _flags(model: Model) -> engines.Flags:
         "--tokenizer": engines.tokenizer_source(spec),
         "--chat-template": engines.template_path(spec),
         "--policy": spec.router.policy,
-        "--host": "0.0.0.0",
-        "--port": pods.ROUTER_PORT,
-        "--admin-port": pods.ADMIN_PORT,
-        # A router must become ready with no worker: to wake a model, and to roll past a broken one.
-        "--min-workers": 0,
         "--discover-dns": f"{model.host('worker')}:{engines.IN_POD.port}",
         # Always given, so that adding a prefill pool restarts no router.
         "--discover-prefill-dns": f"{model.host('prefill')}:{engines.IN_POD.port}",
         "--wake-seconds": _hold_seconds(spec),
-        "--shutdown-delay-seconds": SHUTDOWN_DELAY_SECONDS,
-        "--drain-seconds": _drain_seconds(spec),
-        "--log-format": "json",
     }
     return [*engines.flags(common), *adapters]
+
+
+def _flags(model: Model, container: pods.Container) -> engines.Flags:
+    server: Object = {
+        "--host": "0.0.0.0",
+        "--port": pods.ROUTER_PORT,
+        "--admin-port": pods.ADMIN_PORT,
+        "--picker-port": model.has_picker and pods.PICKER_PORT,
+        "--shutdown-delay-seconds": SHUTDOWN_DELAY_SECONDS,
+        "--drain-seconds": _drain_seconds(model.spec),
+        "--log-format": "json",
+    }
+    if isinstance(model, Endpoint):
+        return [
+            ("--models", container.mount_config(model, pods.MODELS_FILE)),
+            *engines.flags(server),
+        ]
+    # A router must become ready with no worker: to wake a model, and to roll past a broken one.
+    return [*pool_flags(model), ("--min-workers", "0"), *engines.flags(server)]
 
 
 def _container(model: Model) -> pods.Container:
@@ -63,7 +76,7 @@ def _container(model: Model) -> pods.Container:
             {"requests": {"cpu": "100m", "memory": "256Mi"}}, router.resources
         ),
     )
-    ours = _flags(model)
+    ours = _flags(model, container)
     if keys := router.api_key_secret_ref:
         ours.append(("--api-keys-file", *container.mount_secret("api-keys", keys.name, keys.key)))
     if tls := router.tls_secret_ref:

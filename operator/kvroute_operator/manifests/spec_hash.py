@@ -20,6 +20,7 @@ HASHED = {
     "hfTokenSecretRef",
     "modelVolume",
     "imagePullSecrets",
+    "endpoint",
     "worker.image",
     "worker.args",
     "worker.env",
@@ -46,6 +47,7 @@ UNHASHED = {
     "autoscaling",
     "rollout",
     "networkPolicy",
+    "gateway",
 }
 
 
@@ -59,6 +61,7 @@ def _hashed(given: Object, prefix: str = "") -> Object:
     return kept
 
 
-def spec_hash(model: Model, role: Role) -> str:
+def spec_hash(model: Model, role: Role, with_adapters: bool = True) -> str:
     """Covers all that the user chose for these pods, and nothing that the operator chose."""
-    return digest([_hashed(msgspec.to_builtins(model.spec)), role, model.nats_secret_uid])
+    spec = model.spec if with_adapters else msgspec.structs.replace(model.spec, adapters=None)
+    return digest([_hashed(msgspec.to_builtins(spec)), role, model.nats_secret_uid])

@@ -91,6 +91,8 @@ def _sidecar(group: WorkerGroup) -> pods.Container:
             "--state-dir": container.mount("sidecar-state", "/var/lib/kvroute"),
             "--drain-dir": container.mount("drain", DRAIN_DIR),
             "--drain-seconds": model.spec.worker.drain_seconds,
+            "--adapters-file": group.engine.loads_adapters
+            and container.mount_config(model, pods.ADAPTERS_FILE),
             "--supervise": True,
             "--log-format": "json",
         }
@@ -129,6 +131,20 @@ def _recorded_template(live: Object | None, hashed: str) -> Object | None:
         return None
 
 
+def _loads_adapters(template: Object) -> bool:
+    return any(each["name"] == pods.CONFIG_VOLUME for each in template["spec"]["volumes"])
+
+
+def _current_template(group: WorkerGroup, live: Object | None) -> tuple[Object, str]:
+    """With its hash, which leaves out the adapters where the sidecar loads them."""
+    whole = spec_hash(group.model, group.role)
+    without = spec_hash(group.model, group.role, with_adapters=False)
+    template = _recorded_template(live, without)
+    if not (template and _loads_adapters(template)):
+        template = _recorded_template(live, whole) or _template(group)
+    return template, without if _loads_adapters(template) else whole
+
+
 def worker_deployment(model: Model, role: Role, replicas: int, live: Object | None) -> Object:
     """While the user's spec is unchanged, the pods keep the template that `live` was made with.
 
@@ -136,8 +152,7 @@ def worker_deployment(model: Model, role: Role, replicas: int, live: Object | No
     """
     group = WorkerGroup.of(model, role)
     worker, rollout = model.spec.worker, model.spec.rollout
-    hashed = spec_hash(group.model, role)
-    template = _recorded_template(live, hashed) or _template(group)
+    template, hashed = _current_template(group, live)
     deadline = rollout.deadline_seconds or worker.startup_seconds + worker.drain_seconds + 60
     manifest = pods.deployment(
         model,

@@ -63,8 +63,8 @@ def is_current(live: Object, manifest: Object) -> bool:
     stamp = live["metadata"].get("annotations", {}).get(APPLIED_ANNOTATION)
     if stamp != metadata["annotations"][APPLIED_ANNOTATION]:
         return False
-    tracked = {
+    tracked: Object = {
         "metadata": {key: metadata[key] for key in ("labels", "annotations", "ownerReferences")},
-        "spec": manifest["spec"],
+        **{key: manifest[key] for key in ("spec", "data") if key in manifest},
     }
     return any(_owns(entry["fieldsV1"], tracked) for entry in owned_fields(live))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvroute_common.status import PoolStatus
 from kvroute_operator.manifests.group import GroupName, WorkerGroup
 from kvroute_operator.manifests.model import Part
+from kvroute_operator.spec import Object
 from kvroute_operator.workloads import workload_for
 from kvroute_operator.workloads.base import Workload
 from kvroute_operator.workloads.live import Live, Progress, Ref, condition, is_ending, role_of
@@ -19,6 +20,18 @@ class Observed(Live):
     reports: Mapping[str, PoolStatus | None] = field(default_factory=dict)
     # By pod: why the kubelet cannot mount one of its volumes.
     mount_failures: Mapping[str, str] = field(default_factory=dict)
+    # The children of the model's endpoint, whose routers and bus count as the model's.
+    endpoint: Live | None = None
+    # Those whose CRDs are not installed.
+    unserved_kinds: frozenset[str] = frozenset()
+
+    def deployment(self, part: Part) -> Object | None:
+        return super().deployment(part) or (
+            self.endpoint.deployment(part) if self.endpoint else None
+        )
+
+    def pods(self, part: Part) -> list[Object]:
+        return super().pods(part) + (self.endpoint.pods(part) if self.endpoint else [])
 
     def workload(self, name: GroupName) -> Workload:
         """For reading what is there. A plan gives the main pool its role."""

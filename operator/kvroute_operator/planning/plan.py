@@ -7,11 +7,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvroute_common.wire import Role
-from kvroute_operator.manifests import network
+from kvroute_operator.manifests.endpoint import Endpoint
 from kvroute_operator.manifests.group import GroupName, WorkerGroup
-from kvroute_operator.manifests.model import POOL_LABEL, Part
-from kvroute_operator.manifests.nats import nats_deployment
-from kvroute_operator.manifests.router import router_deployment
+from kvroute_operator.manifests.model import (
+    COMPONENT_LABEL,
+    CONFIG_ANNOTATION,
+    POOL_LABEL,
+    Part,
+    digest,
+)
+from kvroute_operator.planning import fronts
 from kvroute_operator.planning.drift import stamped
 from kvroute_operator.planning.observed import Observed, Ref, is_ending, role_of
 from kvroute_operator.scaling.autoscaler import History, Observation, decide
@@ -34,6 +39,8 @@ class Plan:
     obsolete: list[Ref] = field(default_factory=list)
     # By pod. To be set before the manifests are applied; the lowest is removed first.
     deletion_costs: dict[str, int] = field(default_factory=dict)
+    # By pod: a new CONFIG_ANNOTATION, to be set after them. None removes it.
+    config_stamps: dict[str, str | None] = field(default_factory=dict)
     scalers: dict[Part, Scaler] = field(default_factory=dict)
     # Pools that will shrink once their rollout ends.
     waiting_to_shrink: list[Part] = field(default_factory=list)
@@ -112,24 +119,31 @@ def _add_pools(plan: Plan, seen: Observed, scalers: Mapping[Part, Scaler], now: 
     _add_pool(plan, seen, "prefill", replicas)
 
 
+def _add_config(plan: Plan, seen: Observed) -> None:
+    """The kubelet takes a minute to update a mounted ConfigMap, unless the pod itself changes."""
+    config_maps = fronts.config_maps(seen.model)
+    plan.manifests += config_maps
+    stamp = digest([each["data"] for each in config_maps]) if config_maps else None
+    for pod in seen.all_pods:
+        metadata = pod["metadata"]
+        is_reader = metadata["labels"].get(COMPONENT_LABEL) != "nats" and not is_ending(pod)
+        if is_reader and metadata.get("annotations", {}).get(CONFIG_ANNOTATION) != stamp:
+            plan.config_stamps[metadata["name"]] = stamp
+
+
 def make_plan(seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> Plan:
     model, plan = seen.model, Plan()
-    if model.spec.nats is None:
-        plan.manifests += [
-            *network.guards(model, "nats"),
-            network.nats_service(model),
-            nats_deployment(model),
-        ]
-    _add_pools(plan, seen, scalers, now)
-    plan.manifests += [
-        *network.guards(model, "router"),
-        network.public_service(model),
-        router_deployment(model),
-    ]
+    _add_config(plan, seen)
+    plan.manifests += fronts.bus_manifests(model)
+    if not isinstance(model, Endpoint):
+        _add_pools(plan, seen, scalers, now)
+    plan.manifests += fronts.router_manifests(seen)
     plan.manifests = [stamped(manifest) for manifest in plan.manifests]
 
     wanted = {Ref.of(manifest) for manifest in plan.manifests}
     keeps_prefill = model.spec.prefill is None and _still_decoding(seen)
+    if fronts.move_awaits(seen):
+        wanted |= {ref for ref, live in seen.children.items() if fronts.is_own_front(live)}
     for ref, live in seen.children.items():
         in_prefill = live["metadata"].get("labels", {}).get(POOL_LABEL) == "prefill"
         if not (ref in wanted or is_ending(live) or (in_prefill and keeps_prefill)):

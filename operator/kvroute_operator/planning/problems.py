@@ -20,6 +20,13 @@ class Problem(NamedTuple):
     message: str
 
 
+class Blocked(Exception):
+    """The spec cannot be put in place until the user acts."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        self.problem = Problem(reason, message)
+
+
 def _configuration_problem(part: Part, message: str) -> Problem:
     about_secret = re.search(r'secret "[^"]+" not found|key \S+ in Secret|secret key', message)
     reason = "MissingSecret" if about_secret else "CannotStart"

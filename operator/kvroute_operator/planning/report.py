@@ -6,8 +6,11 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from kvroute_common.status import PoolStatus
+from kvroute_operator.manifests.endpoint import Endpoint
 from kvroute_operator.manifests.model import Part
 from kvroute_operator.manifests.network import public_url
+from kvroute_operator.planning.fronts import move_awaits
+from kvroute_operator.planning.gateway_report import gateway_conditions
 from kvroute_operator.planning.observed import Observed
 from kvroute_operator.planning.plan import Plan
 from kvroute_operator.planning.problems import Problem, problems
@@ -15,7 +18,7 @@ from kvroute_operator.status import Condition, Pods, Scaled, Status
 
 MAX_MESSAGE_LENGTH = 1000
 # These are False for a while in the normal course of things.
-UNALARMING = {"Starting", "RollingOut", "ScaledToZero"}
+UNALARMING = {"Starting", "RollingOut", "ScaledToZero", "Moving", "LoadingAdapters"}
 
 
 class Event(NamedTuple):
@@ -27,7 +30,7 @@ class Event(NamedTuple):
 def _parts(seen: Observed) -> list[Part]:
     spec = seen.model.spec
     used: dict[Part, object] = {
-        "worker": True,
+        "worker": not isinstance(seen.model, Endpoint),
         "prefill": spec.prefill,
         "router": True,
         "nats": spec.nats is None,
@@ -60,7 +63,9 @@ def _ready(seen: Observed, was: Condition | None) -> Condition:
         return Condition("Ready", "False", "ScaledToZero", "replicas is 0")
     short = [part for part in parts if seen.progress(part).ready < seen.progress(part).desired]
     problem = _problem(seen, short or parts)
-    if seen.progress("router").ready:
+    # An endpoint's routers are ready before they have read of a new model.
+    is_known = was_ready or not seen.endpoint or seen.all_routers_asked
+    if seen.progress("router").ready and is_known:
         if workers.desired == 0:
             return Condition("Ready", "True", "Asleep", "the next request starts a worker")
         if workers.ready and (was_ready or (not short and _routers_know_workers(seen))):
@@ -71,9 +76,23 @@ def _ready(seen: Observed, was: Condition | None) -> Condition:
     return Condition("Ready", "False", *(problem or Problem("Starting", waiting)))
 
 
+def _unloaded_adapters(seen: Observed) -> list[str]:
+    wanted, unloaded = {adapter.name for adapter in seen.model.spec.adapters or ()}, set()
+    for worker in (each for router in seen.routers for each in router.workers):
+        if worker.state == "ready" and worker.adapters is not None:
+            unloaded |= wanted.difference(worker.adapters).union(worker.pending_adapters)
+    return sorted(unloaded)
+
+
 def _rolled_out(seen: Observed, plan: Plan) -> Condition:
     unfinished = [part for part in _parts(seen) if not seen.progress(part).complete]
     if not unfinished:
+        if awaited := move_awaits(seen):
+            message = f"moving onto the endpoint {seen.model.front.name}: waiting for {awaited}"
+            return Condition("RolledOut", "False", "Moving", message)
+        if unloaded := _unloaded_adapters(seen):
+            message = f"not every worker has loaded {', '.join(unloaded)}"
+            return Condition("RolledOut", "False", "LoadingAdapters", message)
         return Condition("RolledOut", "True", "Complete", "every pod runs the current spec")
     problem = _problem(seen, unfinished)
     reason, message = problem or Problem("RollingOut", _counts(seen, unfinished))
@@ -128,13 +147,42 @@ def _scaled(plan: Plan, part: Part) -> Scaled | None:
     return plan.scalers[part].scaled if part in plan.scalers else None
 
 
+def _endpoint_conditions(seen: Observed, endpoint: Endpoint, plan: Plan) -> list[Condition]:
+    """No model's trouble makes an endpoint unready."""
+    names, parts = {member.name for member in endpoint.members}, _parts(seen)
+    if seen.progress("router").ready:
+        message = f"serving at {public_url(endpoint)}; models: {len(names)}"
+        ready = Condition("Ready", "True", "Serving", message)
+    else:
+        problem = _problem(seen, parts) or Problem("Starting", _counts(seen, parts))
+        ready = Condition("Ready", "False", *problem)
+    resolved = Condition("RoutesResolved", "True", "Resolved", "every backend is on this endpoint")
+    backends = {backend.model for route in endpoint.routes for backend in route.backends}
+    if unknown := ", ".join(sorted(backends - names)):
+        message = f"left out, since no RoutedModel on this endpoint has the name: {unknown}"
+        resolved = Condition("RoutesResolved", "False", "UnknownBackend", message)
+    return [ready, _rolled_out(seen, plan), resolved]
+
+
 def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) -> Status:
-    model = seen.model
-    workers, prefill, routers = (seen.progress(part) for part in ("worker", "prefill", "router"))
+    model, gateway = seen.model, gateway_conditions(seen)
+    if not gateway:
+        old = replace(old, conditions=tuple(c for c in old.conditions if c.type != "Gateway"))
+    routers = seen.progress("router")
+    old = replace(
+        old,
+        url=public_url(model),
+        router=Pods(routers.replicas, routers.ready),
+        nats_secret_uid=model.nats_secret_uid or None,
+    )
+    if isinstance(model, Endpoint):
+        return _dated([*_endpoint_conditions(seen, model, plan), *gateway], old, generation, time)
+    workers, prefill = seen.progress("worker"), seen.progress("prefill")
     conditions = [
         _ready(seen, old.condition("Ready")),
         _rolled_out(seen, plan),
         _cache_routing(seen, old.condition("CacheRouting")),
+        *gateway,
     ]
     prefill_pods = Pods(prefill.replicas, prefill.ready, _scaled(plan, "prefill"))
     return replace(
@@ -143,12 +191,9 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         ready_replicas=workers.ready,
         updated_replicas=workers.updated,
         selector=",".join(f"{key}={value}" for key, value in model.selector("worker").items()),
-        url=public_url(model),
         hit_rate=hit_rate(seen.routers) if seen.all_routers_asked else old.hit_rate,
         autoscaling=_scaled(plan, "worker"),
         prefill=prefill_pods if seen.workload("prefill").role else None,
-        router=Pods(routers.replicas, routers.ready),
-        nats_secret_uid=model.nats_secret_uid or None,
     )
 
 

@@ -16,7 +16,7 @@ from kvroute_operator.runtime.lease import REQUEST_TIMEOUT_SECONDS, Lease
 from kvroute_operator.runtime.poller import Poller
 from kvroute_operator.runtime.queue import WorkQueue
 from kvroute_operator.runtime.reconciler import Reconciler
-from kvroute_operator.runtime.store import Store
+from kvroute_operator.runtime.store import Key, Store
 from kvroute_operator.runtime.watches import Watches
 
 WORKERS = 8
@@ -56,7 +56,12 @@ class Operator:
         self._lease = Lease(lease_api, options.lease_namespace, options.lease_name)
         self._api = Api(configuration, WORKERS + 2, API_TIMEOUT_SECONDS, self._lease.is_held)
         store, self._queue = Store(), WorkQueue()
-        self._watches = Watches(self._api, store, options.namespace, self._queue.mark)
+
+        def mark_affected(key: Key) -> None:
+            for each in store.affected(key):
+                self._queue.mark(each)
+
+        self._watches = Watches(self._api, store, options.namespace, mark_affected)
         self._poller = Poller(self._api, store, self._queue.mark)
         self._reconciler = Reconciler(self._api, store, self._poller, options.settings)
 

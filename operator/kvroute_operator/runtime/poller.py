@@ -12,7 +12,7 @@ from yarl import URL
 
 from kvroute_common.status import PoolStatus
 from kvroute_operator.kinds import EVENT, POD
-from kvroute_operator.manifests.model import COMPONENT_LABEL
+from kvroute_operator.manifests.model import COMPONENT_LABEL, pool_name
 from kvroute_operator.manifests.pods import ADMIN_PORT
 from kvroute_operator.planning.problems import waits_for_volumes
 from kvroute_operator.runtime.api import Api, ApiError
@@ -33,10 +33,13 @@ class Answer(NamedTuple):
     misses: int = 0
 
 
-async def _ask(session: aiohttp.ClientSession, address: str, last: Answer) -> Answer:
-    url = URL.build(scheme="http", host=address, port=ADMIN_PORT, path="/status")
+async def _ask(session: aiohttp.ClientSession, url: URL, last: Answer) -> Answer | None:
+    """None from an endpoint's router that has not read of the pool yet."""
     try:
-        async with session.get(url, allow_redirects=False, raise_for_status=True) as response:
+        async with session.get(url, allow_redirects=False) as response:
+            if response.status == 404 and url.query:
+                return None
+            response.raise_for_status()
             body = bytearray()
             async for chunk in response.content.iter_any():
                 body += chunk
@@ -57,17 +60,27 @@ class Poller:
     def reports(self, key: Key) -> dict[str, PoolStatus | None]:
         return {pod: answer.report for pod, answer in self._answers.get(key, {}).items()}
 
-    async def _poll_routers(self, session: aiohttp.ClientSession, key: Key) -> None:
-        addresses = {
-            pod["metadata"]["name"]: pod["status"]["podIP"]
-            for pod in self._store.objects(POD, key)
+    def _status_urls(self, owner: Key) -> dict[str, URL]:
+        return {
+            pod["metadata"]["name"]: URL.build(
+                scheme="http", host=pod["status"]["podIP"], port=ADMIN_PORT, path="/status"
+            )
+            for pod in self._store.objects(POD, owner)
             if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "router"
             and pod["status"].get("phase") == "Running"
             and "podIP" in pod["status"]
         }
+
+    async def _poll_routers(self, session: aiohttp.ClientSession, key: Key) -> None:
+        urls, front = self._status_urls(key), self._store.front(key)
+        if front != key and (live := self._store.owner(key)):
+            query = {"pool": pool_name(key.namespace, live["metadata"]["name"])}
+            urls |= {pod: url % query for pod, url in self._status_urls(front).items()}
         before, last = self.reports(key), self._answers.get(key, {})
-        asks = [_ask(session, addresses[pod], last.get(pod, Answer())) for pod in addresses]
-        self._answers[key] = dict(zip(addresses, await asyncio.gather(*asks), strict=True))
+        answers = await asyncio.gather(
+            *(_ask(session, urls[p], last.get(p, Answer())) for p in urls)
+        )
+        self._answers[key] = {pod: each for pod, each in zip(urls, answers, strict=True) if each}
         # Time passes for the autoscaler even when a report repeats.
         if self.reports(key) != before or any(before.values()):
             self._changed(key)
@@ -97,7 +110,7 @@ class Poller:
     async def keep_polling_mounts(self) -> None:
         while True:
             found: dict[Key, dict[str, str]] = {}
-            for key in self._store.models():
+            for key in self._store.owners():
                 waiting = filter(waits_for_volumes, self._store.objects(POD, key))
                 for pod in itertools.islice(waiting, 5):
                     if failure := await self._mount_failure(pod):

@@ -1,4 +1,4 @@
-"""Carries out one model's plan and writes its status."""
+"""Carries out the plan of one model or endpoint, and writes its status."""
 
 import logging
 import secrets
@@ -9,18 +9,20 @@ from datetime import UTC, datetime
 import msgspec
 
 from kvroute_operator import kinds
-from kvroute_operator.manifests.model import Model, Part, Settings
+from kvroute_operator.manifests.model import CONFIG_ANNOTATION, Model, Part, Settings
 from kvroute_operator.manifests.nats import password_secret
 from kvroute_operator.planning.drift import is_current
-from kvroute_operator.planning.observed import Observed, Ref, is_ending
+from kvroute_operator.planning.observed import Observed, Ref, condition, is_ending
 from kvroute_operator.planning.plan import Plan, Scaler, make_plan
-from kvroute_operator.planning.problems import Problem, lacks_secret
+from kvroute_operator.planning.problems import Blocked, lacks_secret
 from kvroute_operator.planning.report import Event, events, report, report_failure
 from kvroute_operator.runtime.api import Api, ApiError
+from kvroute_operator.runtime.owners import read_owner
 from kvroute_operator.runtime.poller import Poller
 from kvroute_operator.runtime.store import Key, Store, version_of
-from kvroute_operator.spec import Object, Spec
+from kvroute_operator.spec import Object
 from kvroute_operator.status import Status
+from kvroute_operator.workloads.live import Live
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,6 @@ DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 HIT_RATE_SECONDS = 30
 # The API server's answers that trying again will not change.
 REFUSALS = (400, 403, 413, 422)
-
-
-class Blocked(Exception):
-    """The spec cannot be put in place until the user acts."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        self.problem = Problem(reason, message)
 
 
 @dataclass
@@ -74,7 +69,7 @@ class Reconciler:
     async def reconcile(self, key: Key) -> bool:
         """False asks for another try. It never raises: one model must not stop the others."""
         fields = {"fields": {"model": "/".join(key)}}
-        live = next(iter(self._store.objects(kinds.MODEL, key)), None)
+        live = self._store.owner(key)
         if live is None or is_ending(live):
             self._memories.pop(key, None)
             return True
@@ -92,7 +87,7 @@ class Reconciler:
         if memory is None or memory.uid != metadata["uid"]:
             memory = self._memories[key] = Memory.recall(metadata["uid"], old)
         try:
-            model = self._model(live, memory)
+            model = read_owner(self._store, key, live, self._settings, memory.nats_secret_uid)
             model, plan = await self._put_in_place(key, model, memory)
         except Blocked as blocked:
             new = report_failure(blocked.problem, old, metadata["generation"], _timestamp())
@@ -107,24 +102,32 @@ class Reconciler:
             memory.hit_rate_due = time.monotonic() + HIT_RATE_SECONDS if new.hit_rate else 0
         return True
 
-    def _model(self, live: Object, memory: Memory) -> Model:
-        try:
-            spec = msgspec.convert(live["spec"], Spec)
-        except msgspec.ValidationError as error:
-            raise Blocked("InvalidSpec", str(error)) from error
-        namespace, name = live["metadata"]["namespace"], live["metadata"]["name"]
-        return Model(namespace, name, memory.uid, spec, self._settings, memory.nats_secret_uid)
-
-    def _observe(self, key: Key, model: Model) -> Observed:
+    def _live(self, key: Key, model: Model) -> Live:
         children = {
             Ref.of(live): live
             for kind in kinds.CHILDREN.values()
             for live in self._store.objects(kind, key)
             if model.owns(live)
         }
-        pods = self._store.objects(kinds.POD, key)
-        mount_failures = self._poller.mount_failures.get(key, {})
-        return Observed(model, children, pods, self._poller.reports(key), mount_failures)
+        return Live(model, children, self._store.objects(kinds.POD, key))
+
+    def _observe(self, key: Key, model: Model) -> Observed:
+        own, front = self._live(key, model), self._store.front(key)
+        return Observed(
+            model,
+            own.children,
+            own.all_pods,
+            reports=self._poller.reports(key),
+            mount_failures=self._poller.mount_failures.get(key, {}),
+            endpoint=self._live(front, model.endpoint) if model.endpoint else None,
+            unserved_kinds=self._store.unserved_kinds,
+        )
+
+    def _lacks_password(self, key: Key, seen: Observed) -> bool:
+        """An endpoint's password is also needed by its models' pods."""
+        name, members = seen.model.secret_name, map(self._store.owner, self._store.members(key))
+        told = [condition(member, "RolledOut") for member in members if member]
+        return lacks_secret(seen, name) or any(name in each.get("message", "") for each in told)
 
     async def _put_in_place(self, key: Key, model: Model, memory: Memory) -> tuple[Model, Plan]:
         seen, now = self._observe(key, model), time.monotonic()
@@ -132,7 +135,7 @@ class Reconciler:
         try:
             missing = [ref for ref in map(Ref.of, plan.manifests) if ref not in seen.children]
             strays = await self._find_strays(model, missing)
-            if missing or lacks_secret(seen, model.secret_name):
+            if missing or self._lacks_password(key, seen):
                 model = await self._ensure_password(model)
             if strays or model != seen.model:
                 seen = replace(seen, model=model, children={**seen.children, **strays})
@@ -159,7 +162,7 @@ class Reconciler:
 
     async def _ensure_password(self, model: Model) -> Model:
         """The operator cannot read Secrets, and takes a conflict to mean that this one is there."""
-        if model.spec.nats:
+        if model.spec.nats or model.endpoint:
             return model
         secret = password_secret(model, secrets.token_hex(24))
         made = await self._api.unless(409, "POST", kinds.SECRET.path(model.namespace), secret)
@@ -180,6 +183,11 @@ class Reconciler:
                 manifest["metadata"]["uid"] = live["metadata"]["uid"]
             self._store.put(kind, await self._api.apply(kind.path(namespace, ref.name), manifest))
             log.info("applied %s %s", *ref, extra={"fields": {"model": "/".join(key)}})
+        for pod, stamp in plan.config_stamps.items():
+            path = kinds.POD.path(namespace, pod)
+            stamped = {"metadata": {"annotations": {CONFIG_ANNOTATION: stamp}}}
+            if patched := await self._api.unless(404, "PATCH", path, stamped):
+                self._store.put(kinds.POD, patched)
         for ref in plan.obsolete:
             kind, live = kinds.CHILDREN[ref.kind], seen.children[ref]
             only_ours = {"preconditions": {"uid": live["metadata"]["uid"]}}
@@ -191,10 +199,11 @@ class Reconciler:
         if new == old:
             return
         identity = {name: live["metadata"][name] for name in ("namespace", "name", "uid")}
-        type_fields = {"apiVersion": kinds.MODEL.api_version, "kind": kinds.MODEL.name}
-        path = kinds.MODEL.path(identity["namespace"], identity["name"])
+        kind = next(each for each in kinds.OWNERS if each.name == live["kind"])
+        type_fields = {"apiVersion": kind.api_version, "kind": kind.name}
+        path = kind.path(identity["namespace"], identity["name"])
         body = {**type_fields, "metadata": identity, "status": msgspec.to_builtins(new)}
-        self._store.put(kinds.MODEL, await self._api.apply(f"{path}/status", body))
+        self._store.put(kind, await self._api.apply(f"{path}/status", body))
         for event in events(old, new):
             await self._post(type_fields | identity, event)
 

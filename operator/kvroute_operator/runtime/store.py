@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvroute_operator.kinds import DEPLOYMENT, MODEL, POD, Kind
-from kvroute_operator.manifests.model import MODEL_LABEL, label_value
+from kvroute_operator.kinds import DEPLOYMENT, ENDPOINT, MODEL, OWNERS, POD, Kind
+from kvroute_operator.manifests.model import CONFIG_ANNOTATION, MODEL_LABEL, owner_label
 from kvroute_operator.planning.drift import owned_fields
 from kvroute_operator.spec import Object
 
@@ -18,7 +18,7 @@ _METADATA = (
 
 
 class Key(NamedTuple):
-    """A model. `label` is its name, shortened if need be."""
+    """A model or an endpoint. `label` is what its children carry in MODEL_LABEL."""
 
     namespace: str
     label: str
@@ -36,8 +36,8 @@ def version_of(live: Object) -> int:
 
 def key_of(kind: Kind, live: Object) -> Key:
     metadata = live["metadata"]
-    if kind == MODEL:
-        return Key(metadata["namespace"], label_value(metadata["name"]))
+    if kind in OWNERS:
+        return Key(metadata["namespace"], owner_label(kind, metadata["name"]))
     return Key(metadata["namespace"], metadata.get("labels", {}).get(MODEL_LABEL, ""))
 
 
@@ -46,9 +46,10 @@ def trimmed(kind: Kind, live: Object) -> Object:
     metadata = {name: live["metadata"][name] for name in _METADATA if name in live["metadata"]}
     spec = live.get("spec", {})
     if kind == POD:
-        metadata.pop("annotations", None)
+        stamp = metadata.get("annotations", {}).get(CONFIG_ANNOTATION)
+        metadata["annotations"] = {CONFIG_ANNOTATION: stamp} if stamp else {}
         spec = {"volumes": [dict.fromkeys(volume) for volume in spec.get("volumes", ())]}
-    elif kind != MODEL:
+    elif kind not in OWNERS:
         metadata["managedFields"] = owned_fields(live)
         if kind == DEPLOYMENT:
             template = {"metadata": {"labels": spec["template"]["metadata"]["labels"]}}
@@ -63,9 +64,30 @@ class Store:
         self._entries: defaultdict[Kind, dict[Key, dict[str, Entry]]] = defaultdict(dict)
         # The version at which each object went, kept until a listing from after that has come.
         self._removed: defaultdict[Kind, dict[tuple[Key, str], int]] = defaultdict(dict)
+        self._endpoint_of: dict[Key, Key] = {}
+        # The names of the optional kinds whose CRDs are not installed.
+        self.unserved_kinds: frozenset[str] = frozenset()
 
     def models(self) -> list[Key]:
         return list(self._entries[MODEL])
+
+    def owners(self) -> list[Key]:
+        return [key for kind in OWNERS for key in self._entries[kind]]
+
+    def owner(self, key: Key) -> Object | None:
+        return next((live for kind in OWNERS for live in self.objects(kind, key)), None)
+
+    def front(self, key: Key) -> Key:
+        """The endpoint that a model names, or else the model."""
+        return self._endpoint_of.get(key, key)
+
+    def members(self, endpoint: Key) -> list[Key]:
+        return sorted(key for key, named in self._endpoint_of.items() if named == endpoint)
+
+    def affected(self, key: Key) -> list[Key]:
+        """Whose plans a change may alter. A model may have just left any endpoint beside it."""
+        beside = [each for each in self._entries[ENDPOINT] if each.namespace == key.namespace]
+        return [key, *(self.members(key) or beside)]
 
     def objects(self, kind: Kind, key: Key) -> list[Object]:
         entries = self._entries[kind].get(key, {}).values()
@@ -80,6 +102,10 @@ class Store:
         if name in entries and entries[name].version >= version:
             return False
         entries[name] = Entry(version, msgspec.json.encode(trimmed(kind, live)))
+        if kind == MODEL:
+            self._endpoint_of.pop(key, None)
+            if endpoint := live["spec"].get("endpoint"):
+                self._endpoint_of[key] = Key(key.namespace, owner_label(ENDPOINT, endpoint))
         return True
 
     def remove(self, kind: Kind, key: Key, name: str, version: int) -> bool:
@@ -89,6 +115,8 @@ class Store:
         if name not in entries or entries[name].version > version:
             return False
         del entries[name]
+        if kind == MODEL:
+            self._endpoint_of.pop(key, None)
         if not entries:
             del self._entries[kind][key]
         return True

@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import kopf
 
 from kvroute_common.errors import UserError
-from kvroute_operator.kinds import MODEL, WATCHED, Kind
+from kvroute_operator.kinds import OPTIONAL, OWNERS, WATCHED, Kind
 from kvroute_operator.manifests.model import MODEL_LABEL
 from kvroute_operator.runtime.api import PAGE_SIZE, Api, ApiError
 from kvroute_operator.runtime.store import Key, Store, key_of, trimmed, version_of
@@ -41,6 +41,8 @@ class Watches:
         # The newest version that a listing had and the watch has not delivered, and since when.
         self._owed: dict[Kind, tuple[int, float]] = {}
         self._failing_since: float | None = None
+        self._watched: set[Kind] = set()
+        self._ended: asyncio.Queue[str] = asyncio.Queue()
 
     def trouble(self) -> str | None:
         """Why the operator should be restarted."""
@@ -52,11 +54,28 @@ class Watches:
                 return f"the watch on {kind.plural} delivers nothing"
         return None
 
+    async def _list(self, kind: Kind) -> tuple[list[Object], int]:
+        """An optional kind whose CRD is not installed has no objects."""
+        query = {} if kind in OWNERS else {"labelSelector": MODEL_LABEL}
+        unserved = self._store.unserved_kinds - {kind.name}
+        try:
+            listed = await self._api.list_all(
+                kind, self._namespace, partial(trimmed, kind), **query
+            )
+        except ApiError as error:
+            if error.status != 404 or kind not in OPTIONAL:
+                raise
+            listed, unserved = ([], self._delivered[kind]), unserved | {kind.name}
+        if unserved != self._store.unserved_kinds:
+            log.info("the %s CRD is %s", kind.name, "absent" if kind.name in unserved else "there")
+            self._store.unserved_kinds = unserved
+            for key in self._store.owners():
+                self._changed(key)
+        return listed
+
     async def list_all(self) -> None:
         for kind in WATCHED:
-            query = {} if kind == MODEL else {"labelSelector": MODEL_LABEL}
-            keep = partial(trimmed, kind)
-            items, version = await self._api.list_all(kind, self._namespace, keep, **query)
+            items, version = await self._list(kind)
             for key in self._store.replace(kind, items, version):
                 self._changed(key)
             newest = max(map(version_of, items), default=0)
@@ -72,6 +91,7 @@ class Watches:
             await asyncio.sleep(every_seconds)
             try:
                 await self.list_all()
+                self._watch_the_rest()
                 self._failing_since = None
             except ApiError as error:
                 log.warning("cannot list: %s", error)
@@ -88,9 +108,19 @@ class Watches:
             self._changed(key)
 
     async def watch(self) -> None:
-        """kopf gets a loop of its own: it takes over the signals and tasks of the one it is in."""
-        loop = asyncio.get_running_loop()
-        ended: asyncio.Queue[str] = asyncio.Queue(1)
+        self._watch_the_rest()
+        raise UserError(f"the watches ended: {await self._ended.get()}")
+
+    def _watch_the_rest(self) -> None:
+        """kopf gets a loop of its own: it takes over the signals and tasks of the one it is in.
+
+        It looks for CRDs only as it starts, so one that is installed later gets another kopf.
+        """
+        served = {kind for kind in WATCHED if kind.name not in self._store.unserved_kinds}
+        kinds, loop = list(served - self._watched), asyncio.get_running_loop()
+        if not kinds:
+            return
+        self._watched |= served
 
         def hand_over(function: Callable[..., None], *arguments: object) -> None:
             with suppress(RuntimeError):  # The loop has closed: the process is exiting.
@@ -98,21 +128,22 @@ class Watches:
 
         async def supervise() -> None:
             try:
-                tasks = await _start_kopf(self._namespace, partial(hand_over, self._on_event))
+                tasks = await _start_kopf(
+                    kinds, self._namespace, partial(hand_over, self._on_event)
+                )
                 # Not kopf.run, whose own shutdown can hang after a 401 with every watch dead.
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
                 cause = "kopf stopped"
             except (Exception, asyncio.CancelledError) as error:
                 cause = repr(error)
-            hand_over(ended.put_nowait, cause)
+            hand_over(self._ended.put_nowait, cause)
 
         threading.Thread(target=asyncio.run, args=[supervise()], name="kopf", daemon=True).start()
-        raise UserError(f"the watches ended: {await ended.get()}")
 
 
 async def _start_kopf(
-    namespace: str | None, deliver: Callable[[Kind, Object, bool], None]
+    kinds: Sequence[Kind], namespace: str | None, deliver: Callable[[Kind, Object, bool], None]
 ) -> Collection[asyncio.Task[Any]]:
     """Only event handlers: kopf's others write annotations or add a finalizer."""
 
@@ -131,10 +162,10 @@ async def _start_kopf(
     settings.networking.request_timeout = SILENT_WATCH_SECONDS
     settings.networking.error_backoffs = (1, 1, 2, 3, 5, 8)
     kopf.on.login(registry=registry)(kopf.login_via_client)
-    for kind in WATCHED:
+    for kind in kinds:
         resource = kind.api_version, kind.plural
         kopf.on.event(*resource, id=kind.plural, param=kind, registry=registry)(on_event)
-        if kind != MODEL:
+        if kind not in OWNERS:
             settings.watching.label_selectors[resource] = MODEL_LABEL
     return await kopf.spawn_tasks(
         registry=registry,

@@ -1,11 +1,12 @@
-"""The CustomResourceDefinition, from the spec and status classes."""
+"""The CustomResourceDefinitions, from the spec and status classes."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
+from kvroute_operator.endpoint_spec import EndpointSpec
 from kvroute_operator.engines import LAUNCHERS
-from kvroute_operator.kinds import MODEL
+from kvroute_operator.kinds import ENDPOINT, MODEL, Kind
 from kvroute_operator.schema.fields import Fields, about, validations
 from kvroute_operator.spec import SPEC_RULES, Object, Spec
 from kvroute_operator.status import Status
@@ -23,6 +24,18 @@ COLUMNS = [
     ("Hit rate", "string", ".status.hitRate"),
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
+ENDPOINT_COLUMNS = [
+    ("URL", "string", ".status.url"),
+    *(column for column in COLUMNS if column[0] in ("Ready", "Reason", "Age")),
+]
+ENDPOINT_STATUS = ("observedGeneration", "url", "router", "natsSecretUid", "conditions")
+
+
+class ModelEndpoint(Fields, frozen=True):
+    spec: Annotated[EndpointSpec, about("The routers, and the names that they add.")] = (
+        EndpointSpec()
+    )
+    status: Annotated[Status | None, about("What the operator last saw.")] = None
 
 
 class RoutedModel(Fields, frozen=True):
@@ -62,6 +75,10 @@ def _structural(node: Object, definitions: Object, with_defaults: bool) -> Objec
     return {key: value for key, value in node.items() if key != "title" and value not in (None, [])}
 
 
+def _make_unique(items: Object, key: str) -> None:
+    items |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
 def schema() -> Object:
     (root,), definitions = msgspec.json.schema_components([RoutedModel])
     result = _structural(root, definitions, with_defaults=True)
@@ -69,42 +86,70 @@ def schema() -> Object:
     checks = result["properties"]["spec"]["x-kubernetes-validations"] + validations(*engine_rules)
     result["properties"]["spec"]["x-kubernetes-validations"] = checks
     spec, status = (result["properties"][part]["properties"] for part in ("spec", "status"))
-    for items, key in ((spec["adapters"], "name"), (status["conditions"], "type")):
-        items |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+    _make_unique(spec["adapters"], "name")
+    _make_unique(status["conditions"], "type")
     return result | {"description": "A model served by engines behind cache-aware routers."}
 
 
+def endpoint_schema() -> Object:
+    (root,), definitions = msgspec.json.schema_components([ModelEndpoint])
+    result = _structural(root, definitions, with_defaults=True)
+    spec, status = (result["properties"][part] for part in ("spec", "status"))
+    routes, router = spec["properties"]["routes"], spec["properties"]["router"]["properties"]
+    _make_unique(routes, "name")
+    _make_unique(routes["items"]["properties"]["backends"], "model")
+    # Each model sets these for itself, and only a model has a picker.
+    del router["policy"], router["holdSeconds"]
+    gateway = spec["properties"]["gateway"]["properties"]
+    del gateway["mode"], gateway["proxyNamespaces"]
+    of_model = schema()["properties"]["status"]["properties"]
+    status["properties"] = {name: of_model[name] for name in ENDPOINT_STATUS}
+    return result | {"description": "One URL, and one set of routers, for many RoutedModels."}
+
+
 def definition() -> Object:
-    group, version = MODEL.api_version.split("/")
-    served: dict[str, Any] = {
+    scale = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    return _definition(MODEL, "rmodel", schema(), COLUMNS, scale=scale)
+
+
+def endpoint_definition() -> Object:
+    return _definition(ENDPOINT, "mendpoint", endpoint_schema(), ENDPOINT_COLUMNS)
+
+
+def _definition(
+    kind: Kind,
+    short_name: str,
+    fields: Object,
+    columns: list[tuple[str, str, str]],
+    **subresources: Object,
+) -> Object:
+    group, version = kind.api_version.split("/")
+    served = {
         "name": version,
         "served": True,
         "storage": True,
-        "subresources": {
-            "status": {},
-            "scale": {
-                "specReplicasPath": ".spec.replicas",
-                "statusReplicasPath": ".status.replicas",
-                "labelSelectorPath": ".status.selector",
-            },
-        },
+        "subresources": {"status": {}, **subresources},
         "additionalPrinterColumns": [
-            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in COLUMNS
+            {"name": name, "type": typed, "jsonPath": path} for name, typed, path in columns
         ],
-        "schema": {"openAPIV3Schema": schema()},
+        "schema": {"openAPIV3Schema": fields},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{MODEL.plural}.{group}"},
+        "metadata": {"name": f"{kind.plural}.{group}"},
         "spec": {
             "group": group,
             "scope": "Namespaced",
             "names": {
-                "kind": MODEL.name,
-                "plural": MODEL.plural,
-                "singular": MODEL.name.lower(),
-                "shortNames": ["rmodel"],
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "shortNames": [short_name],
             },
             "versions": [served],
         },
