@@ -235,7 +235,7 @@ async def test_samples_give_the_engines_own_hits_and_ttft(start):
         await mocker.cached_tokens(words(2000))
     cold, warm = mocker.take_samples()
     assert (cold[:2], warm[:2]) == ((2000, 0), (2000, 1984))
-    assert cold.ttft_seconds == pytest.approx((16.5 + 30.36 + 1.684) / 10_000, rel=1e-3)
+    assert cold.ttft_seconds == pytest.approx((6 + 44 + 1.9) / 10_000, rel=1e-3)
     assert mocker.take_samples() == []
 
 
