@@ -90,7 +90,12 @@ def command(
         --worker http://127.0.0.1:8001,events=tcp://127.0.0.1:5557,replay=tcp://127.0.0.1:5657 \\
         --worker http://127.0.0.1:8002,events=tcp://127.0.0.1:5567,replay=tcp://127.0.0.1:5667
     """
-    shared = {"pool": config.pool, "engine": engine, "engine_api_key": config.proxy.engine_api_key}
+    shared = {
+        "pool": config.pool,
+        "engine": engine,
+        "engine_api_key": config.proxy.engine_api_key,
+        "engine_api_key_file": config.proxy.engine_api_key_file,
+    }
     sidecars = [parse_worker(text, state_dir, **shared) for text in workers]
     _refuse_repeats(sidecars)
 

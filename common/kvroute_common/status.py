@@ -54,3 +54,5 @@ class PoolStatus(msgspec.Struct, frozen=True, kw_only=True):
     ttft_mean_ms: float | None = None
     ttft_p90_ms: float | None = None
     cache_routing: RoutingHealth = RoutingHealth()
+    # Of its API keys, its keys for engines and its certificate.
+    credentials: RoutingHealth | None = None

@@ -38,13 +38,13 @@ class Router:
         self._bus = bus
         router_id = f"{socket.gethostname()[:200]}-{secrets.token_hex(4)}"
         policy = load_policy(config.policy)
-        pool = ModelPool(config, policy, bus, router_id, config.proxy.engine_api_key)
+        pool = ModelPool(config, policy, bus, router_id, config.proxy.engine_keys)
         self.table = ModelTable([pool])
         director = Director(self.table)
         self._public = PublicServer(config.proxy, director)
-        self._pages = AdminPages(self.table, bus)
+        self._pages = AdminPages(self.table, bus, self._public.credentials.health)
         self._reservations = Reservations(config.reservation_seconds)
-        self._decisions = DecisionApi(director, self._reservations)
+        self._decisions = DecisionApi(director, self._reservations, self._public.budget)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Router"]:

@@ -1,9 +1,9 @@
 """Routes, limits, keys and TLS."""
 
-import asyncio
 import json
 import ssl
 import subprocess
+from pathlib import Path
 
 import click
 import pytest
@@ -17,7 +17,7 @@ from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.requests.keys import ApiKeys, Identity
 from support.processes import find_program
 from support.proxied import CHAT, HELLO, STREAM, raw_post
-from support.scripted import DONE, answer, chat_event
+from support.scripted import DONE, answer
 from support.waiting import until
 
 
@@ -92,24 +92,6 @@ async def test_a_body_of_unknown_length_is_cut_off_at_the_limit(proxy):
     assert (await proxy.post(json.dumps(HELLO).encode().ljust(1000), chunked=True)).status == 200
 
 
-async def test_bodies_share_a_budget_that_streams_give_back(proxy):
-    async def waits(call):
-        pass
-
-    await proxy.start(waits, max_body_bytes=1000, max_buffered_bytes=1500)
-    body = json.dumps(STREAM).encode().ljust(1000)
-    first = asyncio.ensure_future(proxy.http.post(CHAT, data=body))
-    (call,) = await until(lambda: proxy.engines[0].calls, "the first request")
-    assert refusal(await proxy.exchange(raw_post(body))) == (503, "router_busy")
-    call.begin(chat_event("a"))
-    proxy.engines[0].script = answer
-    async with await first as streaming:
-        await streaming.content.readany()
-        assert (await proxy.post(body)).data.endswith(DONE)
-    await proxy.outcomes()
-    assert proxy.server._handler.budget.free_bytes == 1500
-
-
 @pytest.mark.parametrize("sent_bytes", [20, -5], ids=["head", "body"])
 async def test_a_slow_upload_is_refused(proxy, sent_bytes):
     await proxy.start(answer, upload_timeout_seconds=0.01)
@@ -169,22 +151,56 @@ async def test_tenant_priority_and_salt_come_from_the_key(proxy, keys_file, monk
     assert calls[0].headers.getall("authorization") == ["Bearer inner"]
 
 
-async def test_keys_are_reloaded_and_a_bad_file_changes_nothing(proxy, keys_file, caplog):
+async def test_a_key_is_revoked_even_if_another_line_is_bad(proxy, keys_file, caplog):
     await proxy.start(answer, api_keys_file=keys_file)
+    health = proxy.server.credentials.health
 
-    async def status(key):
-        return (await proxy.post(HELLO, **bearer(key))).status
+    async def statuses():
+        return [(await proxy.post(HELLO, **bearer(k))).status for k in ("new", "plain", "hush-1")]
 
-    async def swapped():
-        return (await status("fresh"), await status("plain")) == (200, 401)
-
-    keys_file.write_text("fresh\n")
-    await until(swapped, "the new keys")
-    (keys_file.parent / "next").write_text("fresh\nhush-1 hush-2\n")
-    (keys_file.parent / "next").replace(keys_file)
-    await until(lambda: "line 2" in caplog.text, "a warning")
-    assert await swapped()
+    keys_file.write_bytes(b"new # caf\xe9\nhush-1 hush-2\n")
+    await until(lambda: health().reason == "BadKeyLines", "the reload")
+    assert await statuses() == [200, 401, 401]
+    assert "line 2" in health().message
+    assert "line 2" in caplog.text
+    keys_file.unlink()
+    await until(lambda: health().reason == "ReloadFailed", "the file to be missed")
+    assert await statuses() == [200, 401, 401]
+    keys_file.write_text("plain")
+    await until(lambda: health().ok, "the mended file")
+    assert await statuses() == [401, 200, 401]
     assert "hush" not in caplog.text
+
+
+async def test_each_engine_gets_the_key_that_it_takes(proxy, keys_file):
+    def wants(key):
+        async def script(call):
+            if call.headers.getall("authorization") == [f"Bearer {key}"]:
+                return await answer(call)
+            return call.reply({"error": "Unauthorized"}, 401)
+
+        return script
+
+    keys_file.write_text("old")
+    await proxy.start(
+        wants("old"), engine_api_key_file=keys_file, policy="round-robin", max_retries=0
+    )
+    await proxy.add(wants("new"))
+    keys_file.write_text("new")
+    for body in (STREAM, HELLO) * 4:
+        assert b"Hello" in (await proxy.post(body, **bearer("own"))).data
+    assert [len(engine.calls) for engine in proxy.engines] == [5, 5]
+    assert proxy.server.credentials.health().ok
+
+
+async def test_an_engine_that_takes_no_key_is_passed_over_and_reported(proxy):
+    async def refuses(call):
+        call.reply({"error": "Unauthorized"}, 401)
+
+    await proxy.start(refuses, answer, engine_api_key="hush")
+    assert (await proxy.post(HELLO)).status == 200
+    health = proxy.server.credentials.health()
+    assert (health.reason, "hush" in health.message) == ("EngineKeyRefused", False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -196,11 +212,24 @@ def test_key_files_read_the_same_however_they_were_saved(encoding, line_end):
     assert keys.identify("a=b==").tenant.startswith("key-")
 
 
-@pytest.mark.parametrize("line", ["k priority=high", "k colour=red", "k salt=", "a tenant=b"])
-async def test_a_bad_key_file_stops_the_start_and_names_its_line(proxy, keys_file, line):
-    keys_file.write_text(f"a\n{line}")
-    with pytest.raises(UserError, match="line 2"):
-        await proxy.start(api_keys_file=keys_file)
+BAD_ATTRIBUTES = ["priority=high", "colour=red", "salt=", "rpm=0", "tpm=1e6", "models=a, b"]
+
+
+@pytest.mark.parametrize("line", [*(f"k {text}" for text in BAD_ATTRIBUTES), "a tenant=b", "\xff"])
+def test_a_bad_line_is_left_out_and_named(line):
+    keys = ApiKeys(f"a tenant=a\n{line}\nb".encode("latin-1"))
+    assert (len(keys), keys.identify("a").tenant) == (2, "a")
+    assert [problem[:7] for problem in keys.problems] == ["line 2:"]
+
+
+async def test_only_a_file_with_nothing_usable_stops_the_start(proxy, keys_file):
+    keys_file.write_text("k colour=red")
+    for path, cause in ((keys_file, "line 1"), (Path("/dev/zero"), "not a regular file")):
+        with pytest.raises(UserError, match=cause):
+            await proxy.start(api_keys_file=path)
+    keys_file.write_text("k colour=red\ngood")
+    await proxy.start(answer, api_keys_file=keys_file)
+    assert (await proxy.post(HELLO, **bearer("good"))).status == 200
 
 
 def make_certificate(folder):

@@ -14,11 +14,14 @@ from kvroute_common.wire import MALFORMED
 from kvroute_router.admin.pages import json_response
 from kvroute_router.admin.reservations import Reservations
 from kvroute_router.base import bodies
+from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.refusals import Refusal
+from kvroute_router.base.uploads import Upload
 from kvroute_router.prompts.request import CHAT, COMPLETIONS
 from kvroute_router.requests.director import Director, Prepared
+from kvroute_router.requests.keys import claimed_identity
 from kvroute_router.routing.chooser import Choice
 from kvroute_router.routing.policies import total
 from kvroute_router.routing.routed import RoutedRequest
@@ -33,7 +36,8 @@ _LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*[\d\]]")
 
 
 class DecisionApi:
-    def __init__(self, director: Director, reservations: Reservations) -> None:
+    def __init__(self, director: Director, reservations: Reservations, budget: BodyBudget) -> None:
+        self._budget = budget
         self._director = director
         self._reservations = reservations
 
@@ -47,7 +51,8 @@ class DecisionApi:
         ]
 
     async def _route(self, request: web.Request) -> dict[str, Any]:
-        prepared = await self._read(request)
+        with Upload(self._budget) as upload:
+            prepared = await self._read(request, upload)
         plan = prepared.pool.core.preview(prepared.request, time.monotonic())
         if isinstance(plan, Refusal):
             raise ApiError.of(plan)
@@ -55,12 +60,14 @@ class DecisionApi:
         return {**answer, "prefill": _explain(plan.prefill)} if plan.prefill else answer
 
     async def _reserve(self, request: web.Request) -> dict[str, Any]:
-        prepared = await self._read(request)
-        # A gateway sends the request to one worker, and reports the first token if it sees one.
-        prepared.request.may_split = False
-        if self._reservations.is_full:
-            raise ApiError.of(_TOO_MANY)
-        routed = await self._director.route(prepared.pool, prepared.request)
+        with Upload(self._budget) as upload:
+            prepared = await self._read(request, upload)
+            # A gateway sends the request to one worker, and reports the first token if it sees one.
+            prepared.request.may_split = False
+            if self._reservations.is_full:
+                raise ApiError.of(_TOO_MANY)
+            routed = await self._director.route(prepared.pool, prepared.request)
+        prepared.request.forget_tokens()
         lease = routed.lease
         assert lease is not None
         return {
@@ -92,13 +99,12 @@ class DecisionApi:
         routed.end(Outcome(outcome), time.monotonic())
         return {"ok": True}
 
-    async def _read(self, request: web.Request) -> Prepared:
-        try:
-            raw = await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            message = f"The body is larger than {request.client_max_size} bytes."
-            raise ApiError(413, "body_too_large", message) from None
-        path, raw = _as_request(request.query.get("path"), raw)
+    async def _read(self, request: web.Request, upload: Upload) -> Prepared:
+        sender = claimed_identity(request.headers)
+        upload.owner, upload.priority = sender.tenant, sender.priority
+        upload.check_room(request.content_length or 0, time.monotonic())
+        await upload.read(request)
+        path, raw = _as_request(request.query.get("path"), upload.body)
         prepared = await self._director.prepare(path, raw, request.headers)
         if prepared.request.fallback_reason == "invalid_request":
             message = "The body has no usable messages, prompt or token_ids for this route."

@@ -70,6 +70,12 @@ class Gauges:
             {(health.reason,): health.ok},
         )
         yield _labelled(
+            "credentials_ok",
+            "1 while the keys and the certificate load whole, and engines take the router's key.",
+            ("reason",),
+            {(found.reason,): found.ok} if (found := status.credentials) else {},
+        )
+        yield _labelled(
             "self_check_agreement",
             "Share of recent predictions that engines bore out.",
             ("check",),

@@ -3,7 +3,7 @@
 import asyncio
 import mimetypes
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
 
 from kvroute_common.bus import Bus
+from kvroute_common.status import PoolStatus, RoutingHealth
 from kvroute_router.admin.gauges import Gauges
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.table import ModelTable
@@ -34,7 +35,10 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 class AdminPages:
-    def __init__(self, table: ModelTable, bus: Bus) -> None:
+    def __init__(
+        self, table: ModelTable, bus: Bus, credentials: Callable[[], RoutingHealth]
+    ) -> None:
+        self._credentials = credentials
         self.is_stopping = False
         self._table = table
         self._bus = bus
@@ -54,6 +58,9 @@ class AdminPages:
             web.get("/dashboard/{name}", self._dashboard_file),
         ]
 
+    def _summary(self, pool: ModelPool) -> PoolStatus:
+        return msgspec.structs.replace(pool.monitor.summary(), credentials=self._credentials())
+
     async def _healthz(self, request: web.Request) -> web.Response:
         return json_response({"alive": True})
 
@@ -67,7 +74,7 @@ class AdminPages:
     async def _status(self, request: web.Request) -> web.Response:
         pool = self._table.first
         workers = await _in_slices(worker_statuses(pool.core, time.monotonic()))
-        summary = pool.monitor.summary()
+        summary = self._summary(pool)
         return json_response(msgspec.structs.replace(summary, workers=tuple(workers)))
 
     async def _workers(self, request: web.Request) -> web.Response:
@@ -76,7 +83,7 @@ class AdminPages:
     async def _metrics(self, request: web.Request) -> web.Response:
         pool = self._table.first
         gauges = Gauges(
-            pool.monitor.summary(),
+            self._summary(pool),
             await _targets(pool),
             dict(pool.core.self_check.agreement().items()),
             len(pool.core.replicas),

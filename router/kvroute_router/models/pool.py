@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 
 from kvroute_common.bus import Bus
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.engines import Dialect, dialect_of
 from kvroute_router.models.bus_link import BusLink
 from kvroute_router.models.discovery import follow_dns
@@ -29,7 +30,7 @@ class ModelPool:
         policy: Policy,
         bus: Bus,
         router_id: str,
-        engine_api_key: str | None = None,
+        engine_api_key: EngineKeys | str | None = None,
     ) -> None:
         self.settings = settings
         is_listed = settings.discover_dns or settings.discover_prefill_dns

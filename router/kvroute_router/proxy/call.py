@@ -1,23 +1,21 @@
 """One client request, as it stands between its attempts on workers."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.base.metrics import Outcome
-from kvroute_router.base.prompt import Prompt
+from kvroute_router.base.uploads import Upload
 from kvroute_router.engines import dialect_of
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.downstream import Response
-from kvroute_router.proxy.uploads import Upload
 from kvroute_router.proxy.upstream.connections import Origin
 from kvroute_router.requests import replies
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
-
-_SMALL_BODY_BYTES = 4096
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,9 +39,15 @@ class Call:
     worker: str = ""
     outcome: Outcome = Outcome.CANCELLED
 
-    def wire(self, lease: Lease, origin: Origin, handoff: dict[str, Any]) -> tuple[bytes, bytes]:
-        """The head and the body to send to the lease's worker."""
+    def wire(
+        self, lease: Lease, origin: Origin, handoff: dict[str, Any], engine_key: str | None
+    ) -> tuple[bytes, bytes]:
+        """The head and the body to send to the lease's worker. Raises ApiError."""
+        if self.upload.lost:
+            raise self.upload.lost
         changes, lines = {**self.changes, **handoff}, self.header_lines
+        if engine_key:
+            lines += b"authorization: Bearer %b\r\n" % engine_key.encode()
         if (rank := lease.pinned_rank) is not None:
             line, fields = dialect_of(lease.worker.engine).pin_rank(rank)
             lines += line
@@ -60,11 +64,10 @@ class Call:
         )
         return head, body
 
-    def forget_prompt(self) -> None:
-        """Frees what only another attempt would need, since a stream may last for minutes."""
-        if self.route.body_bytes > _SMALL_BODY_BYTES:
-            self.route.prompts = [Prompt(b"", p.length, p.exact) for p in self.route.prompts]
-        self.upload.release()
+    def on_sent(self, transport: asyncio.WriteTransport) -> None:
+        """Lets go of what it can, since a request may run for minutes."""
+        self.route.forget_tokens()
+        self.upload.lend(lambda: transport.is_closing() or not transport.get_write_buffer_size())
 
     def send_whole(self, status: int, header_lines: bytes, body: bytes) -> None:
         """An engine's reply, unchanged if the client has no other's head yet."""

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import ssl
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from kvroute_common import secret_files
 from kvroute_common.errors import UserError
-from kvroute_router.base.limits import MIB
+from kvroute_common.status import RoutingHealth
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.requests.keys import ApiKeys
 
@@ -16,17 +18,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RELOAD_SECONDS = 1.0
-MAX_FILE_BYTES = 16 * MIB
+# A file that is being written in place is empty or cut short for a moment.
+SETTLE_SECONDS = 0.05
 
 
 class Reloaded(Generic[T]):
     """A value made from files. It stays as it was while they are missing or wrong."""
 
     def __init__(self, what: str, paths: list[Path], load: Callable[[bytes], T]) -> None:
+        # Why the value is older than the files, if it is.
+        self.problem = ""
         self._what = f"{what} from {' and '.join(map(str, paths))}"
         self._paths = paths
         self._load = load
-        self._problem = ""
         try:
             self._content = self._read()
             self.value = load(self._content)
@@ -34,35 +38,66 @@ class Reloaded(Generic[T]):
             raise UserError(f"cannot load {self._what}: {error}") from error
 
     def refresh(self) -> None:
+        """Blocks."""
         try:
-            content = self._read()
-            if content != self._content:
+            if (content := self._read()) != self._content:
+                time.sleep(SETTLE_SECONDS)
+                if content != self._read():
+                    return
                 self.value, self._content = self._load(content), content
                 log.info("reloaded %s", self._what)
-            self._problem = ""
+            self.problem = ""
         except (OSError, ValueError) as error:
-            if str(error) != self._problem:
-                log.warning("cannot reload %s, so nothing changes: %s", self._what, error)
-            self._problem = str(error)
+            problem = f"cannot reload {self._what}, so nothing changes: {error}"
+            if problem != self.problem:
+                log.warning("%s", problem)
+            self.problem = problem
 
     def _read(self) -> bytes:
-        if any(path.stat().st_size > MAX_FILE_BYTES for path in self._paths):
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES // MIB} MiB")
-        return b"".join(path.read_bytes() for path in self._paths)
+        return b"".join(map(secret_files.read, self._paths))
+
+
+def _left_out(keys: ApiKeys) -> str:
+    more = f" (and {len(keys.problems) - 1} more)" if keys.problems[1:] else ""
+    return f"the API keys file has a line that is ignored: {keys.problems[0]}{more}"
+
+
+def _load_keys(content: bytes) -> ApiKeys:
+    keys = ApiKeys(content)
+    if keys.problems:
+        log.warning("%s", _left_out(keys))
+    if not keys:
+        log.warning("the API keys file has no key: all requests are refused")
+    return keys
 
 
 class Credentials:
+    """The constructor raises UserError."""
+
     def __init__(self, settings: ProxySettings) -> None:
         self.keys: Reloaded[ApiKeys] | None = None
+        self._engine_keys = settings.engine_keys
         self._certificate: Reloaded[ssl.SSLContext] | None = None
-        if settings.api_keys_file:
-            self.keys = Reloaded("API keys", [settings.api_keys_file], ApiKeys)
-            if not self.keys.value:
-                log.warning("%s has no API key: all requests are refused", settings.api_keys_file)
+        if path := settings.api_keys_file:
+            self.keys = Reloaded("API keys", [path], _load_keys)
+            if (keys := self.keys.value).problems and not keys:
+                raise UserError(f"{path} has no usable API key: {keys.problems[0]}")
         if cert := settings.tls_cert:
             key = settings.tls_key
             paths = [cert, key] if key else [cert]
             self._certificate = Reloaded("the certificate", paths, lambda _: _server_tls(cert, key))
+
+    def health(self) -> RoutingHealth:
+        """What is wrong with the keys or the certificate, in words that quote no key."""
+        if engine := self._engine_keys.refusing_engine(time.monotonic()):
+            message = f"the engine at {engine} takes none of the router's engine keys"
+            return RoutingHealth(False, "EngineKeyRefused", message)
+        for files in (self.keys, self._certificate):
+            if files and files.problem:
+                return RoutingHealth(False, "ReloadFailed", files.problem)
+        if self.keys and self.keys.value.problems:
+            return RoutingHealth(False, "BadKeyLines", _left_out(self.keys.value))
+        return RoutingHealth(True, "Valid")
 
     def server_tls(self) -> ssl.SSLContext | None:
         """A context that gives each handshake the latest certificate."""

@@ -55,6 +55,7 @@ class Forwarder:
             try:
                 await (hand_off(self._upstreams, prefill, relay) if prefill else relay.run({}))
             finally:
+                call.upload.keep()
                 relay.report_output()
         except EngineFailure as error:
             return await self._recover(call, routed, lease, pool, error)
@@ -106,7 +107,7 @@ class Forwarder:
         """Whether the request can go on. That may take no more than ending its stream."""
         if attempts > self._max_retries or (call.response.status and not call.is_stream):
             return False
-        if call.sent_events and call.transcript is None:
+        if call.upload.lost or (call.sent_events and call.transcript is None):
             return False
         if failure.suggests_overload:
             if self._spare_retries < 1:

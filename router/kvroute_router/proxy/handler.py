@@ -6,11 +6,13 @@ import time
 from typing import TYPE_CHECKING
 
 import msgspec
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from kvroute_common import logs
+from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.uploads import Upload
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.proxy import headers
@@ -19,10 +21,9 @@ from kvroute_router.proxy.continuation import Transcript, can_continue
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.forwarder import Forwarder
-from kvroute_router.proxy.uploads import BodyBudget, Upload
 from kvroute_router.proxy.upstream.exchange import Upstreams
 from kvroute_router.requests.director import INFERENCE_PATHS, Director
-from kvroute_router.requests.keys import Identity
+from kvroute_router.requests.keys import Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
 from kvroute_router.routing.request import RouteRequest
 
@@ -41,18 +42,17 @@ class Handler:
         upstreams: Upstreams,
         credentials: Credentials,
         director: Director,
+        budget: BodyBudget,
     ) -> None:
         self.tracing: Tracing | None = None
-        self.budget = BodyBudget(upstreams.settings)
+        self._budget = budget
         self._settings = settings = upstreams.settings
         self._keys = credentials.keys
         self._director = director
         self._forwarder = Forwarder(upstreams, director)
         self._not_to_engine = headers.NOT_TO_ENGINE
-        if settings.engine_api_key or self._keys:
+        if settings.engine_keys or self._keys:
             self._not_to_engine |= headers.CREDENTIALS
-        key = settings.engine_api_key
-        self._engine_key_line = f"authorization: Bearer {key}\r\n".encode() if key else b""
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         request_id = headers.request_id(request.headers.get("x-request-id"))
@@ -61,8 +61,8 @@ class Handler:
             method=request.method,
             path=request.rel_url.raw_path,
             query=request.rel_url.raw_query_string,
-            header_lines=b"x-request-id: %b\r\n" % request_id.encode() + self._engine_key_line,
-            upload=Upload(self.budget),
+            header_lines=b"x-request-id: %b\r\n" % request_id.encode(),
+            upload=Upload(self._budget),
             route=RouteRequest(arrived_at=time.monotonic()),
             response=Response(request, request_id),
         )
@@ -74,10 +74,13 @@ class Handler:
                 not_to_engine |= {b"traceparent"}
         call.header_lines += headers.copy(request.raw_headers, not_to_engine)
         try:
-            if pool := await self._receive(request, call):
-                await self._forwarder.forward(call, pool)
+            with call.upload:
+                if pool := await self._receive(request, call):
+                    await self._forwarder.forward(call, pool)
+        except ApiError as displaced:
+            self._director.table.metrics.refusals.labels(displaced.code).inc()
+            call.send_error(displaced)
         finally:
-            call.upload.release()
             if span is not None:
                 span.end(call.response.status, call.outcome is Outcome.FAILED, call.summary())
             if self._settings.access_log:
@@ -95,7 +98,7 @@ class Handler:
                     await request.writer.drain()
                 _check_route(call.method, call.path)
                 identity = self._identify(request)
-                await call.upload.read(request)
+                await _read_body(request, call.upload, identity)
             finally:
                 connection.begin_answer()
             if call.path.startswith(MODELS):
@@ -135,6 +138,19 @@ class Handler:
         if scheme.lower() != "bearer":
             key = request.headers.get("x-api-key", "")
         return self._keys.value.identify(key.strip())
+
+
+async def _read_body(request: web.BaseRequest, upload: Upload, identity: Identity | None) -> None:
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise ApiError(415, "unsupported_encoding", "Send the body uncompressed.")
+    sender = identity or claimed_identity(request.headers)
+    upload.owner, upload.priority = sender.tenant, sender.priority
+    if not request.content.is_eof():
+        upload.check_room(request.content_length or 0, time.monotonic())
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    await upload.read(request)
 
 
 def _check_route(method: str, path: str) -> None:

@@ -23,6 +23,11 @@ _FLAGS: dict[str, tuple[Any, str]] = {
         "tenant=NAME priority=N salt=TEXT. Reloaded when it changes.",
     ),
     "engine_api_key": (click.STRING, "Send this key to engines in place of the client's."),
+    "engine_api_key_file": (
+        click.Path(exists=True, path_type=Path),
+        "Or these keys, one a line, in a file or a folder of files. Each engine gets the one "
+        "that it takes. Read again when an engine refuses a key.",
+    ),
     "tls_cert": (_FILE, "Serve HTTPS with this PEM certificate chain. Reloaded when it changes."),
     "tls_key": (_FILE, "The certificate's PEM private key, unless --tls-cert holds it too."),
     "engine_ca": (_FILE, "Relay to https:// engines that this PEM authority has certified."),

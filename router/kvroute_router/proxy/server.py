@@ -12,6 +12,7 @@ from aiohttp import web
 
 from kvroute_common.errors import UserError
 from kvroute_common.serving import listen
+from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import Listener
@@ -34,14 +35,12 @@ class PublicServer:
     """The constructor raises UserError for files that cannot be used."""
 
     def __init__(self, settings: ProxySettings, director: Director) -> None:
-        key = settings.engine_api_key or ""
-        if not key.isprintable():
-            raise UserError("--engine-api-key holds a line break or another control character")
+        self.budget = BodyBudget(settings.max_body_bytes, settings.max_buffered_bytes)
         self._settings = settings
         self._metrics = director.table.metrics
-        self._credentials = Credentials(settings)
+        self.credentials = Credentials(settings)
         self._upstreams = Upstreams(settings)
-        self._handler = Handler(self._upstreams, self._credentials, director)
+        self._handler = Handler(self._upstreams, self.credentials, director, self.budget)
         self._listener: Listener | None = None
         self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []
@@ -57,9 +56,9 @@ class PublicServer:
         _raise_file_limit()
         listener = Listener(self._handler.handle, self._metrics, self._settings.max_connections)
         self._runner = web.ServerRunner(listener, shutdown_timeout=_LAST_WORDS_SECONDS)
-        port = await listen(self._runner, host, port, self._credentials.server_tls())
+        port = await listen(self._runner, host, port, self.credentials.server_tls())
         self._listener = listener
-        jobs = (self._keep_deadlines(listener), self._credentials.keep_fresh())
+        jobs = (self._keep_deadlines(listener), self.credentials.keep_fresh())
         self._tasks = [asyncio.create_task(job) for job in jobs]
         return port
 

@@ -1,8 +1,10 @@
 """What can be set on the public port."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.limits import MIB
 
 
@@ -10,6 +12,7 @@ from kvroute_router.base.limits import MIB
 class ProxySettings:
     api_keys_file: Path | None = None
     engine_api_key: str | None = field(default=None, repr=False)
+    engine_api_key_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     engine_ca: Path | None = None
@@ -32,3 +35,8 @@ class ProxySettings:
     max_body_bytes: int = 64 * MIB
     max_buffered_bytes: int = 256 * MIB
     max_connections: int = 20_000
+
+    @cached_property
+    def engine_keys(self) -> EngineKeys:
+        """One for all who call engines, since it learns which key each takes. Raises UserError."""
+        return EngineKeys(self.engine_api_key, self.engine_api_key_file)

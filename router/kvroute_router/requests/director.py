@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError
-from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MAX_NAME_CHARS, MIB
+from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MIB
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import PromptError
 from kvroute_router.engines.dialect import refuse_client_transfers
@@ -24,7 +24,7 @@ from kvroute_router.prompts.request import (
     RESPONSES,
     is_batch,
 )
-from kvroute_router.requests.keys import MAX_PRIORITY, Identity, parse_priority
+from kvroute_router.requests.keys import Identity, bad_header, claimed_identity
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
 
@@ -133,29 +133,15 @@ class Director:
 
 
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:
-    if key is not None:
-        route.tenant, route.priority = key.tenant, key.priority
-    else:
-        route.tenant = headers.get("x-kvroute-tenant", "")
-        if len(route.tenant) > MAX_NAME_CHARS:
-            raise _bad_header("x-kvroute-tenant", f"at most {MAX_NAME_CHARS} characters")
-        if priority := headers.get("x-kvroute-priority"):
-            try:
-                route.priority = parse_priority(priority)
-            except ValueError:
-                expected = f"a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
-                raise _bad_header("x-kvroute-priority", expected) from None
+    sender = key or claimed_identity(headers)
+    route.tenant, route.priority = sender.tenant, sender.priority
     if session := headers.get("x-session-id"):
         # Two tenants may well both call a session "1".
         route.session_id = f"{route.tenant}\n{session}" if route.tenant else session
     if tokens := headers.get("x-kvroute-expected-tokens"):
         if not (tokens.isascii() and tokens.isdigit() and len(tokens) <= 9):
-            raise _bad_header("x-kvroute-expected-tokens", "a whole number of tokens")
+            raise bad_header("x-kvroute-expected-tokens", "a whole number of tokens")
         route.expected_tokens = int(tokens)
-
-
-def _bad_header(name: str, expected: str) -> ApiError:
-    return ApiError(400, "invalid_header", f"The header {name} must be {expected}.")
 
 
 def _text(body: dict[str, Any], name: str) -> str | None:

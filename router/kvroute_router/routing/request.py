@@ -9,6 +9,7 @@ from kvroute_router.base.prompt import Prompt
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
+_SMALL_BODY_BYTES = 4096
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -55,6 +56,11 @@ class RouteRequest:
             tokens = self.prompts[0].tokens if self.prompts else b""
             self._hashes[key] = chain(tokens, block_size, root_seed(adapter, self.cache_salt))
         return self._hashes[key]
+
+    def forget_tokens(self) -> None:
+        """For once it has a worker. Another attempt needs only the hashes, an eighth the size."""
+        if self.body_bytes > _SMALL_BODY_BYTES:
+            self.prompts = [prompt._replace(tokens=b"") for prompt in self.prompts]
 
     def use_hashes(self, block_size: int, hashes: bytes) -> None:
         """For callers that have a prompt's hashes and not its tokens."""

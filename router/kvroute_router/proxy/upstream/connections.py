@@ -163,7 +163,8 @@ class Origin:
 
     def __init__(self, url: str) -> None:
         self.url = URL(url)
-        self.host_header = (self.url.host_port_subcomponent or "").encode()
+        self.host = self.url.host_port_subcomponent or ""
+        self.host_header = self.host.encode()
         self.path_prefix = self.url.raw_path.rstrip("/").encode()
         self._idle: deque[EngineConnection] = deque()
         self._loop = asyncio.get_running_loop()

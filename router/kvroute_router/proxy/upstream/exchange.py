@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Any
 
+from kvroute_common.engine_keys import REFUSED_STATUSES
 from kvroute_router.base.errors import EngineError, EngineFailure, EngineTimeout
 from kvroute_router.base.limits import MAX_EVENT_BYTES
 from kvroute_router.proxy.call import Call
@@ -24,6 +25,10 @@ from kvroute_router.routing.routed import RoutedRequest
 DOWN_GRACE_SECONDS = 3.0
 # Nothing checks the health of a worker that has left the pool.
 DEPARTED_GRACE_SECONDS = 60.0
+
+
+class _KeyRefused(Exception):
+    """The same worker may take another of the router's keys."""
 
 
 class Upstreams:
@@ -69,17 +74,27 @@ class Exchange:
         pool = self._upstreams.pool
         origin = pool.origin(self.lease.worker.url)
         connection = origin.take_idle()
+        keys, refused = self._upstreams.settings.engine_keys, list[str]()
+        key = keys.first(origin.host) if keys else None
         try:
             while True:
                 self._connection = connection or await pool.connect(origin)
                 self._done = asyncio.get_running_loop().create_future()
                 self._upstreams.open.add(self)
-                self._connection.send(*self.call.wire(self.lease, origin, handoff), self)
+                self._connection.send(*self.call.wire(self.lease, origin, handoff, key), self)
+                if self.lease is self.routed.lease:
+                    self.call.on_sent(self._connection.transport)
                 self.routed.sent(self.lease, time.monotonic())
                 try:
                     return await self._done
                 except StaleConnection:
                     connection = None
+                except _KeyRefused as refusal:
+                    refused.append(key or "")
+                    if not (key := keys.another(origin.host, refused)):
+                        raise EngineFailure("refused the router's key") from refusal
+                    connection = origin.take_idle()
+                    self.held.clear()
         finally:
             self._upstreams.open.discard(self)
             self._done = None
@@ -106,7 +121,9 @@ class Exchange:
                 self.fail(EngineFailure("sent a reply that is too large"))
             return
         self._connection = None
-        if self.is_server_error:
+        if self.status in REFUSED_STATUSES and self._upstreams.settings.engine_keys:
+            self.fail(_KeyRefused())
+        elif self.is_server_error:
             reply = (self.status, self.header_lines, bytes(self.held))
             self.fail(EngineError(f"answered with status {self.status}", reply))
         else:

@@ -142,7 +142,7 @@ class Relay(Exchange):
             self.routed.first_token(now)
             if call.transcript is None:
                 self._is_steady = True
-                call.forget_prompt()
+                call.upload.release()
 
     def _on_plain_body(self, data: bytes, last: bool) -> None:
         if not self._is_long_reply:
