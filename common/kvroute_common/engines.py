@@ -13,6 +13,7 @@ from kvroute_common.wire import Engine, Role
 DEFAULT_ENGINE: Engine = "vllm"
 # Where an engine's own documents put its KV events. Rank r adds r to the port.
 EVENTS_PORT = 5557
+REPLAY_PORT = 5657
 
 
 class HandoffStyle(Enum):
@@ -31,6 +32,8 @@ class EngineFacts:
     # `owned_by` in its list of models.
     owner: str
     handoff: HandoffStyle
+    # What switches its KV events on, with ENDPOINTS in place of the sockets' addresses.
+    events_setting: str
     # Where a worker with a role listens for its peers; 0 if it has no fixed port.
     handoff_port: int = 0
     # Whether it publishes KV events over ZeroMQ. Otherwise they are polled from its API.
@@ -44,6 +47,11 @@ class EngineFacts:
     @property
     def pins_ranks(self) -> bool:
         return bool(self.rank_header)
+
+    def events_flag(self, port: int = EVENTS_PORT, replay_port: int = REPLAY_PORT) -> str:
+        """What to give the engine so that its events can be followed from another host."""
+        endpoints = f'"endpoint":"tcp://*:{port}","replay_endpoint":"tcp://*:{replay_port}"'
+        return self.events_setting.replace("ENDPOINTS", endpoints)
 
     def serves_alone(self, role: Role) -> bool:
         """Whether a worker takes a request that comes with no hand-off."""
@@ -60,6 +68,9 @@ VLLM = EngineFacts(
     title="vLLM",
     owner="vllm",
     handoff=HandoffStyle.IN_SEQUENCE,
+    events_setting=(
+        """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq",ENDPOINTS}'"""
+    ),
     handoff_port=5600,
     rank_header="x-data-parallel-rank",
 )
@@ -68,6 +79,7 @@ SGLANG = EngineFacts(
     title="SGLang",
     owner="sglang",
     handoff=HandoffStyle.AT_ONCE,
+    events_setting="""--kv-events-config '{"publisher":"zmq",ENDPOINTS}'""",
     handoff_port=8998,
     rank_header="x-data-parallel-rank",
     rank_fields=("routed_dp_rank", "data_parallel_rank"),
@@ -77,8 +89,10 @@ TRTLLM = EngineFacts(
     title="TensorRT-LLM",
     owner="tensorrt_llm",
     handoff=HandoffStyle.IN_SEQUENCE,
+    events_setting="kv_cache_config.event_buffer_max_size above 0",
     publishes_events=False,
     loads_adapters=False,
 )
 
 ENGINES: Mapping[Engine, EngineFacts] = {facts.name: facts for facts in (VLLM, SGLANG, TRTLLM)}
+BY_OWNER: Mapping[str, EngineFacts] = {facts.owner: facts for facts in ENGINES.values()}

@@ -18,6 +18,7 @@ HASH_BYTES = 8
 HEARTBEAT_SECONDS = 1.0
 MAX_RANKS = 256
 MAX_NAME_LENGTH = 253
+MAX_VERSION_LENGTH = 64
 # Values of `Heartbeat.hash_scheme`. Each hashes text alike, and matches all that the last did.
 TEXT_HASHES = 0
 MEDIA_HASHES = 1
@@ -99,7 +100,7 @@ class RankState(msgspec.Struct, frozen=True, omit_defaults=True):
     complete: bool = True
     capacity_blocks: Count = 0
     load: Load = Load()
-    # The size of the host-memory tier; 0 if there is none, or if its size is not known yet.
+    # The size of the host-memory tier, or if the engine does not tell, the most that it has held.
     host_capacity_blocks: Count = 0
 
 
@@ -132,6 +133,8 @@ class Heartbeat(msgspec.Struct, frozen=True, omit_defaults=True, tag="heartbeat"
     # With TEXT_HASHES no block matches from an image on. With MEDIA_HASHES such blocks are hashed
     # with `hashing.media_token`.
     hash_scheme: Count = TEXT_HASHES
+    # The engine's release, as it gives it; empty if it does not.
+    engine_version: Annotated[str, msgspec.Meta(max_length=MAX_VERSION_LENGTH)] = ""
 
 
 class Goodbye(msgspec.Struct, frozen=True, tag="goodbye"):

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections import defaultdict, deque
+from itertools import takewhile
 
 import msgspec
 
@@ -10,13 +11,23 @@ from kvroute_common.hashing import TOKEN_BYTES, chain, unpack_hashes
 from kvroute_common.wire import Tier
 from kvroute_sidecar import regroup
 from kvroute_sidecar.batcher import Batcher
-from kvroute_sidecar.events import Batch, Counts, EngineHash, MalformedError, Removed, Stored
+from kvroute_sidecar.events import (
+    Counts,
+    Decoder,
+    EngineHash,
+    MalformedError,
+    Removed,
+    Sized,
+    Stored,
+)
 from kvroute_sidecar.mirror import MAX_BLOCKS, UNLOADED, Mirror, Nodes
+from kvroute_sidecar.offload import LowerTier
 from kvroute_sidecar.regroup import Regrouper, Run
 
 log = logging.getLogger(__name__)
 
-Decoder = Callable[[bytes, Counts], Batch]
+# Unreadable events are a problem once this many of the latest batches had one.
+ODD_BATCHES, LATEST_BATCHES = 3, 50
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -33,6 +44,8 @@ class _Saved(msgspec.Struct):
     nodes: Nodes
     doubted: Nodes
     runs: dict[int, Run]
+    lower: dict[Tier, LowerTier] = {}
+    host_blocks: int = 0
 
 
 class RankCache:
@@ -40,7 +53,7 @@ class RankCache:
         self.batcher = batcher
         self.mirror = Mirror()
         self.layout = Layout()
-        # Whether every event since the cache was last empty has been applied.
+        # Whether every event since the device's cache was last empty has been applied.
         self.complete = True
         # The engine's number for this rank, once known, and the one that its events carry.
         self.engine_rank: int | None = None
@@ -51,18 +64,32 @@ class RankCache:
         # The engine's latest number for each adapter, and the last one that it has unloaded.
         self._adapter_loads: dict[str, int] = {}
         self._unloaded: dict[str, int] = {}
+        self._lower = defaultdict[Tier, LowerTier](LowerTier)
+        self._host_blocks = 0
+        self._were_odd = deque[bool](maxlen=LATEST_BATCHES)
         self._decode = decode
         self._counts = counts
 
+    @property
+    def host_capacity_blocks(self) -> int:
+        lower = self._lower.get(Tier.HOST)
+        return self._host_blocks or (lower.peak_blocks if lower else 0)
+
+    @property
+    def is_often_unreadable(self) -> bool:
+        return sum(self._were_odd) >= ODD_BATCHES
+
     def apply(self, payload: bytes) -> None:
         try:
-            events, rank = self._decode(payload, self._counts)
+            events, rank, unreadable = self._decode(payload, self._counts)
         except MalformedError as error:
             self._counts["undecodable_batches"] += 1
             self.undecodable = True
             self.doubt(str(error))
             return
         self.undecodable = False
+        self._counts["unreadable_events"] += unreadable
+        self._were_odd.append(unreadable > 0)
         expected = None in (rank, self.engine_rank) or rank == self.engine_rank
         self.wrong_rank = None if expected else rank
         if not expected:
@@ -74,9 +101,10 @@ class RankCache:
                 self._on_stored(event)
             elif isinstance(event, Removed):
                 self._on_removed(event)
+            elif isinstance(event, Sized):
+                self._host_blocks = event.host_blocks
             else:
-                self._empty()
-                self.complete = True
+                self._on_cleared(event.keeps_lower_tiers)
         if len(self.mirror.nodes) > MAX_BLOCKS:
             self._empty()
             self.doubt(f"it has more than {MAX_BLOCKS} blocks")
@@ -91,8 +119,7 @@ class RankCache:
                 cause,
             )
         self.complete = False
-        self.mirror.doubt()
-        self.batcher.clear()
+        self._claim_nothing()
 
     def on_adapter_changed(self, adapter: str, is_unloaded: bool) -> None:
         """The engine keeps its blocks, and its events would not tell them from a later load's.
@@ -106,10 +133,10 @@ class RankCache:
 
     def restart(self) -> None:
         """The engine is a new process. The old one's hashes stay known until `begin`."""
-        self.mirror.doubt()
-        self.batcher.clear()
+        self._claim_nothing()
+        self._lower.clear()
         self.complete = True
-        self.layout = Layout()
+        self.layout, self._host_blocks = Layout(), 0
         self._adapter_loads, self._unloaded = {}, {}
 
     def begin(self) -> None:
@@ -118,9 +145,9 @@ class RankCache:
         self._empty()
 
     def save(self) -> bytes:
-        mirror = self.mirror
+        blocks = self.mirror.nodes, self.mirror.doubted, self._regrouper.runs
         return msgspec.msgpack.encode(
-            _Saved(self.complete, self.layout, mirror.nodes, mirror.doubted, self._regrouper.runs)
+            _Saved(self.complete, self.layout, *blocks, dict(self._lower), self._host_blocks)
         )
 
     def restore(self, saved: bytes) -> None:
@@ -128,13 +155,31 @@ class RankCache:
         self.complete, self.layout = state.complete, state.layout
         self.mirror = Mirror(state.nodes, state.doubted)
         self._regrouper = Regrouper(state.runs)
+        self._lower, self._host_blocks = defaultdict(LowerTier, state.lower), state.host_blocks
         self.batcher.clear()
         for tier in Tier:
             self.batcher.store(tier, list(self.mirror.held[tier]))
 
+    def _claim_nothing(self) -> None:
+        self.mirror.doubt()
+        self.batcher.clear()
+        for lower in self._lower.values():
+            lower.survivors.clear()
+            lower.chunks.implied.clear()
+
     def _empty(self) -> None:
         self.mirror, self._regrouper = Mirror(), Regrouper()
-        self.batcher.clear()
+        self._claim_nothing()
+
+    def _on_cleared(self, keeps_lower_tiers: bool) -> None:
+        self.complete = True
+        if not (keeps_lower_tiers and any(self.mirror.held[Tier.HOST :])):
+            self._empty()
+            return
+        self._regrouper = Regrouper()
+        self._remove(Tier.DEVICE, self.mirror.in_tier(Tier.DEVICE), every_copy=True)
+        for tier in (Tier.HOST, Tier.DISK):
+            self._lower[tier].survivors = set(self.mirror.in_tier(tier))
 
     def _is_followed(self, group: int | None) -> bool:
         return group is None or self.layout.group in (None, group)
@@ -160,11 +205,12 @@ class RankCache:
             if event.block_size != page_size:
                 event = event._replace(tokens=b"")
             regrouped = self.layout.page_size in regroup.PAGE_SIZES
-            blocks = self._regrouper.store(event) if regrouped else event
+            blocks = self._regrouper.store(event, self.mirror.find) if regrouped else event
             if blocks is None:
                 self._counts["orphan_blocks"] += len(event.hashes)
             else:
-                self._store(blocks, event.adapter and sys.intern(event.adapter))
+                store = self._store if event.tier is Tier.DEVICE else self._offload
+                store(blocks, event.adapter and sys.intern(event.adapter))
 
     def _learn_layout(self, event: Stored) -> None:
         """Follows the group that reaches furthest, at the largest page size that it has sent."""
@@ -187,6 +233,28 @@ class RankCache:
         blocks = zip(event.hashes, unpack_hashes(ours), strict=True)
         self.batcher.store(tier, mirror.store(tier, event.parent, blocks, adapter))
 
+    def _offload(self, event: Stored, adapter: str | None) -> None:
+        mirror, tier, hashes = self.mirror, event.tier, event.hashes
+        lower = self._lower[tier]
+        # Chunks that overlap share their first blocks, but never their last.
+        if not lower.survivors.isdisjoint(hashes[-1:] if event.tokens else hashes):
+            gone, lower.survivors = list(lower.survivors), set()
+            self._remove(tier, lower.chunks.remove(gone))
+            self._remove(tier, gone, every_copy=True)
+        if event.tokens:
+            # Such an event can leave out the salt and media, so what the device said comes first.
+            known = len(list(takewhile(mirror.find, hashes)))
+            self._store_known(tier, hashes[:known])
+            if tokens := event.tokens[known * event.block_size * TOKEN_BYTES :]:
+                parent = hashes[known - 1] if known else event.parent
+                rest = event._replace(hashes=hashes[known:], parent=parent, tokens=tokens)
+                self._store(rest, adapter)
+        else:
+            implied, mistaken = lower.chunks.store(hashes, mirror)
+            self._store_known(tier, hashes + implied)
+            self._remove(tier, mistaken)
+        lower.peak_blocks = max(lower.peak_blocks, len(mirror.held[tier]))
+
     def _store_known(self, tier: Tier, hashes: list[EngineHash]) -> None:
         """A block with no known place is left out: at the root, it would match falsely."""
         for engine_hash in hashes:
@@ -205,4 +273,12 @@ class RankCache:
         if self.layout.page_size in regroup.PAGE_SIZES:
             event = self._regrouper.remove(event)
         for tier in Tier if event.tier is None else (event.tier,):
-            self.batcher.remove(tier, self.mirror.remove(tier, event.hashes, event.tier is None))
+            self._remove(tier, event.hashes, every_copy=event.tier is None)
+            if lower := self._lower.get(tier):
+                implied = lower.chunks.remove(event.hashes)
+                self._remove(tier, implied)
+                named = lower.survivors.intersection(event.hashes + implied)
+                lower.survivors -= {each for each in named if not self.mirror.holds(tier, each)}
+
+    def _remove(self, tier: Tier, hashes: list[EngineHash], every_copy: bool = False) -> None:
+        self.batcher.remove(tier, self.mirror.remove(tier, hashes, every_copy))

@@ -10,6 +10,7 @@ import click
 
 from kvroute_common.bus import Bus
 from kvroute_common.bus.options import nats_options
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.serving import run_until_signalled
 from kvroute_common.wire import MAX_RANKS, Engine, Role
 from kvroute_sidecar.app import run_sidecar
@@ -27,7 +28,9 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     show_default="the host name",
     help="This worker's name, unique in the pool.",
 )
-@click.option("--engine", type=click.Choice(get_args(Engine)), default="vllm", help="Its dialect.")
+@click.option(
+    "--engine", type=click.Choice(get_args(Engine)), default=DEFAULT_ENGINE, help="Its dialect."
+)
 @click.option("--engine-url", required=True, metavar="URL", help="The engine's HTTP address.")
 @click.option("--engine-api-key", help="The engine's key. Best set as KVROUTE_ENGINE_API_KEY.")
 @click.option(
@@ -48,6 +51,12 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @click.option("--events-bind", metavar="ZMQ_ADDR", help="Listen here for an engine that connects.")
 @click.option("--replay", metavar="ZMQ_ADDR", help="The engine's replay socket, for lost events.")
+@click.option(
+    "--rank-hosts",
+    metavar="HOST,...",
+    callback=lambda context, option, value: tuple(value.split(",")) if value else (),
+    help="For a worker on several nodes: each rank's host, for --events and --replay.",
+)
 @click.option(
     "--dp-size",
     type=click.IntRange(1, MAX_RANKS),

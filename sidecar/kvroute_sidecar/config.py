@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kvroute_common.engines import DEFAULT_ENGINE, ENGINES, SGLANG
 from kvroute_common.errors import UserError
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine, Role
@@ -18,7 +19,7 @@ class SidecarConfig:
 
     pool: str
     worker_id: str
-    engine: Engine = "vllm"
+    engine: Engine = DEFAULT_ENGINE
     engine_url: str
     engine_api_key: str | None = field(default=None, repr=False)
     engine_api_key_file: Path | None = None
@@ -29,7 +30,7 @@ class SidecarConfig:
     replay: str | None = None
     dp_size: int | None = None
     role: Role = "both"
-    bootstrap_port: int = 8998
+    bootstrap_port: int = SGLANG.handoff_port
     batch_window_seconds: float = 0.02
     adapters_file: Path | None = None
     state_dir: Path | None = None
@@ -38,6 +39,8 @@ class SidecarConfig:
     host: str = "127.0.0.1"
     # None serves no HTTP, and 0 lets the kernel pick.
     port: int | None = None
+    # For a worker on several nodes, each rank's host in place of those of `events` and `replay`.
+    rank_hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_name("--pool", self.pool)
@@ -53,6 +56,10 @@ class SidecarConfig:
         _check_address("--events", self.events, may_be_wildcard=False)
         _check_address("--events-bind", self.events_bind, may_be_wildcard=True)
         _check_address("--replay", self.replay, may_be_wildcard=False)
+        if odd := [host for host in self.rank_hosts if not re.fullmatch(r"[\w.:-]+", host)]:
+            raise UserError(f"--rank-hosts must be names or addresses, not {odd[0]!r}")
+        if self.rank_hosts and self.dp_size not in (None, len(self.rank_hosts)):
+            raise UserError(f"--rank-hosts must name a host for each of the {self.dp_size} ranks")
         if problem := self.port_clash(self.dp_size or 1):
             raise UserError(problem)
 
@@ -67,7 +74,20 @@ class SidecarConfig:
 
     @property
     def polls_events(self) -> bool:
-        return self.engine == "trtllm" and not self.events_address
+        return not (ENGINES[self.engine].publishes_events or self.events_address)
+
+    def events_of(self, rank: int) -> str:
+        """Empty if there is no such address, as for `replay_of`."""
+        if self.events_bind:
+            return rank_address(self.events_bind, rank)
+        return self._address_of(self.events, rank)
+
+    def replay_of(self, rank: int) -> str:
+        return self._address_of(self.replay, rank)
+
+    def _address_of(self, base: str | None, rank: int) -> str:
+        host = self.rank_hosts[rank] if rank < len(self.rank_hosts) else ""
+        return rank_address(base, rank, host) if base else ""
 
     def port_clash(self, ranks: int) -> str:
         """Why that many ranks do not fit the addresses, or nothing if they do."""
@@ -80,9 +100,13 @@ class SidecarConfig:
         return ""
 
 
-def rank_address(base: str, rank: int) -> str:
+def url_host(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def rank_address(base: str, rank: int, host: str = "") -> str:
     if tcp := _TCP_ADDRESS.fullmatch(base):
-        return f"tcp://{tcp['host']}:{int(tcp['port']) + rank}"
+        return f"tcp://{url_host(host) or tcp['host']}:{int(tcp['port']) + rank}"
     return f"{base}_dp{rank}" if rank else base
 
 

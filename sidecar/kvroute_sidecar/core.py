@@ -6,6 +6,8 @@ from itertools import zip_longest
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvroute_common import wire
 from kvroute_common.wire import Goodbye, Heartbeat, Load, LoadReport, WorkerMessage, WorkerState
 from kvroute_sidecar import checkpoint
@@ -14,7 +16,7 @@ from kvroute_sidecar.batcher import Batcher
 from kvroute_sidecar.checkpoint import Checkpoint, RankCheckpoint
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.drain import Drain
-from kvroute_sidecar.engines import ADAPTERS, batches, trtllm
+from kvroute_sidecar.engines import DIALECTS, batches
 from kvroute_sidecar.engines.base import Description, RankReading, Reading
 from kvroute_sidecar.events import Counts, MalformedError
 from kvroute_sidecar.problems import event_problem, follows_no_group
@@ -45,6 +47,7 @@ class SidecarCore:
 
     def __init__(self, config: SidecarConfig, epoch: int, now: float) -> None:
         self.config = config
+        self.dialect = DIALECTS[config.engine]()
         self.counts = Counts()
         self.ranks: list[Rank] = []
         self.description = Description()
@@ -73,7 +76,8 @@ class SidecarCore:
     def state(self) -> WorkerState:
         if self.drain:
             return "draining"
-        return "ready" if self._healthy and not self._reading.asleep else "unhealthy"
+        is_still = self._reading.asleep or any(rank.is_stalled for rank in self.ranks)
+        return "ready" if self._healthy and not is_still else "unhealthy"
 
     @property
     def page_size(self) -> int:
@@ -99,9 +103,9 @@ class SidecarCore:
             self.ranks[rank].sequencer.on_replayed(*batch, now)
 
     def on_polled_events(self, body: bytes, now: float) -> None:
-        """Takes a reply from TensorRT-LLM's event endpoint, which serves all ranks."""
+        """Takes a reply from the dialect's `events_path`, which serves all ranks."""
         try:
-            for rank, seq, payload in trtllm.split_events(body):
+            for rank, seq, payload in self.dialect.split_polled(body):
                 self._resize(max(rank + 1, len(self.ranks)))
                 sequencer = self.ranks[rank].sequencer
                 if seq < sequencer.next_seq:
@@ -134,7 +138,7 @@ class SidecarCore:
     def on_reading(self, reading: Reading, now: float) -> None:
         self._reading, self._read_at = reading, now
         # With external load balancing, an engine's first rank need not be 0.
-        lists_all_ranks = self.config.engine == "vllm" and bool(reading.ranks)
+        lists_all_ranks = self.dialect.lists_all_ranks and bool(reading.ranks)
         first = min(reading.ranks) if lists_all_ranks else 0
         size = self.config.dp_size or max(reading.ranks, default=0) - first + 1
         self._resize(size if lists_all_ranks else max(size, len(self.ranks)))
@@ -148,7 +152,11 @@ class SidecarCore:
         for number, rank in enumerate(self.ranks, start=first):
             if reading.ranks:
                 rank.cache.engine_rank = number
-            rank.on_reading(reading.ranks.get(number, RankReading()), block_size, now)
+            own = reading.ranks.get(number, RankReading())
+            if not self.description.has_cache:
+                # Its prompts then owe no events.
+                own = replace(own, computed_prompt_tokens=None)
+            rank.on_reading(own, block_size, now)
         self._advance_drain(now)
 
     def on_roll_call(self, now: float) -> None:
@@ -232,7 +240,7 @@ class SidecarCore:
             # Such a rank would count its deltas from 1 again if it came back.
             self._epoch += 1
         config = self.config
-        decode = trtllm.decode_event if config.polls_events else batches.decode_batch
+        decode = self.dialect.decode_polled if config.polls_events else self.dialect.decode
         for number in range(len(self.ranks), size):
             batcher = Batcher(config.worker_id, number, self._epoch, config.batch_window_seconds)
             self.ranks.append(Rank(batcher, decode, bool(config.replay), self.counts))
@@ -270,7 +278,7 @@ class SidecarCore:
             return Goodbye(config.worker_id)
         self._report(self._find_problem(now)[:1000])
         deaf = (r.is_silent(now) or follows_no_group(r) for r in self.ranks)
-        prefills_for_sglang = config.engine == "sglang" and config.role == "prefill"
+        hosts_handoffs = self.dialect.facts.bootstrap_port(config.role)
         return Heartbeat(
             worker=config.worker_id,
             url=config.url,
@@ -284,10 +292,13 @@ class SidecarCore:
             role=config.role,
             state=self.state,
             block_size=hashed_block_size(self.page_size),
-            has_events=self._has_event_source and not all(deaf),
+            # A worker with no cache is known exactly, and must not be guessed at.
+            has_events=not description.has_cache or (self._has_event_source and not all(deaf)),
             problem=self.problem,
             sidecar_port=self.sidecar_port,
-            bootstrap_port=config.bootstrap_port if prefills_for_sglang else 0,
+            bootstrap_port=config.bootstrap_port if hosts_handoffs else 0,
+            hash_scheme=self.dialect.hash_scheme,
+            engine_version=description.version,
         )
 
     @property
@@ -295,23 +306,26 @@ class SidecarCore:
         return bool(self.config.events_address) or self.config.polls_events
 
     def _find_problem(self, now: float) -> str:
-        config, adapter = self.config, ADAPTERS[self.config.engine]
+        config, dialect = self.config, self.dialect
         if known := self.access_problem or self.description.problem or self._reading.problem:
             return known
+        if stalled := [number for number, rank in enumerate(self.ranks) if rank.is_stalled]:
+            return f"the scheduler of rank {stalled[0]} has stopped: it has hung, or is paused"
         engine_ranks = self.description.dp_size or len(self._reading.ranks)
         if config.dp_size and engine_ranks not in (0, config.dp_size) and not config.polls_events:
             return f"--dp-size is {config.dp_size}, but the engine has {engine_ranks} ranks"
-        if config.engine == "trtllm" and len(self.ranks) > 1:
-            return "TensorRT-LLM cannot pin a request to a rank, so predicted hits may miss"
+        if not dialect.facts.pins_ranks and len(self.ranks) > 1:
+            title = dialect.facts.title
+            return f"{title} cannot pin a request to a rank, so predicted hits may miss"
         if clash := config.port_clash(len(self.ranks)):
             return clash
-        for rank in self.ranks if self._has_event_source else ():
-            if found := event_problem(rank, config, adapter.events_hint, self._healthy_since, now):
+        for rank in self.ranks if self._has_event_source and self.description.has_cache else ():
+            if found := event_problem(rank, config, dialect.events_hint, self._healthy_since, now):
                 return found
         # An idle TensorRT-LLM has no figures, so only an engine that has run is suspected.
         has_run = any(rank.sequencer.next_seq > 1 for rank in self.ranks)
         if has_run and now - max(self._no_load_since, self._healthy_since) > NO_LOAD_SECONDS:
-            return f"the engine reports no load: {adapter.load_hint}"
+            return f"the engine reports no load: {dialect.load_hint}"
         return self.adapters.problem
 
     def _report(self, problem: str) -> None:

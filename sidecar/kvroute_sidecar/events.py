@@ -1,7 +1,9 @@
 """An engine's cache events, in one form for every dialect."""
 
+from array import array
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kvroute_common.wire import Tier
 
@@ -11,8 +13,9 @@ EngineHash = int | bytes
 Counts = Counter[str]
 
 WHOLE_PROMPT = 2**62
-# Stands first in a block that also depends on an image or an embedding. No vocabulary has this
-# id, so neither that block nor any below it can match a prompt.
+MAX_BLOCK_SIZE = 2**20
+# Stands in a block that also depends on something that no router can name, such as an embedding.
+# No vocabulary has this id, so neither that block nor any below it can match a prompt.
 OPAQUE_TOKEN = 2**32 - 1
 
 
@@ -44,15 +47,32 @@ class Removed(NamedTuple):
 
 
 class Cleared(NamedTuple):
-    pass
+    keeps_lower_tiers: bool = False
 
 
-Event = Stored | Removed | Cleared
+class Sized(NamedTuple):
+    host_blocks: int
+
+
+Event = Stored | Removed | Cleared | Sized
 
 
 class Batch(NamedTuple):
     events: list[Event]
     rank: int | None = None
+    # Events that could not be read. What was left of them is in `events`.
+    unreadable: int = 0
+
+
+Decoder = Callable[[bytes, Counts], Batch]
+
+
+def token_array(ids: list[Any]) -> "array[int]":
+    """Engines mark images with wide ids, negative ones or digests, which all become opaque."""
+    try:
+        return array("I", ids)
+    except (TypeError, OverflowError):
+        return array("I", (i if type(i) is int and 0 <= i < 2**32 else OPAQUE_TOKEN for i in ids))
 
 
 class MalformedError(ValueError):

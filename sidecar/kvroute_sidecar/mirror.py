@@ -61,6 +61,23 @@ class Mirror:
             or self._retired_earlier.get(engine_hash)
         )
 
+    def holds(self, tier: Tier, engine_hash: EngineHash) -> bool:
+        node = self.nodes.get(engine_hash)
+        return node is not None and bool(node.copies >> tier * _COPY_BITS & _COPY_MASK)
+
+    def in_tier(self, tier: Tier) -> list[EngineHash]:
+        mask = _COPY_MASK << tier * _COPY_BITS
+        return [engine_hash for engine_hash, node in self.nodes.items() if node.copies & mask]
+
+    def ancestors(self, engine_hash: EngineHash, count: int) -> list[EngineHash]:
+        """Up to that many of the known blocks above one, nearest first."""
+        found: list[EngineHash] = []
+        node = self.find(engine_hash)
+        while len(found) < count and node and (parent := node.parent) is not None:
+            if node := self.find(parent):
+                found.append(parent)
+        return found
+
     def store(
         self,
         tier: Tier,

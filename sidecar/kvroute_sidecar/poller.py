@@ -11,12 +11,10 @@ import aiohttp
 
 from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
 from kvroute_common.errors import UserError
-from kvroute_common.wire import Load
 from kvroute_sidecar.adapter_file import read_adapters
 from kvroute_sidecar.adapters import Change
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
-from kvroute_sidecar.engines import ADAPTERS, trtllm
 from kvroute_sidecar.engines.base import MODELS_PATH, Reading
 from kvroute_sidecar.events import MalformedError
 
@@ -105,21 +103,23 @@ class Poller:
     def __init__(self, config: SidecarConfig, core: SidecarCore, wake: Callable[[], None]) -> None:
         keys = EngineKeys(config.engine_api_key, config.engine_api_key_file)
         self.client = EngineClient(config.engine_url, keys)
-        self._adapter = ADAPTERS[config.engine]()
+        self._dialect = core.dialect
         self._core, self._wake = core, wake
         self._described_at = -inf
         self._describing = asyncio.Lock()
         self._activity = asyncio.Event()
+        self._has_worked = False
 
     def on_activity(self) -> None:
         """Ends an idle wait, so that the load is read soon after an engine starts to work."""
+        self._has_worked = True
         self._activity.set()
 
     async def watch_health(self) -> None:
         timeouts, was_healthy = 0, False
         while True:
             try:
-                healthy, timeouts = await self.client.is_healthy(self._adapter.health_paths), 0
+                healthy, timeouts = await self.client.is_healthy(self._dialect.health_paths), 0
             except TimeoutError:
                 timeouts += 1
                 healthy = was_healthy and timeouts < MAX_HEALTH_TIMEOUTS
@@ -129,7 +129,7 @@ class Poller:
                 self._start_over("")
             elif not timeouts and time.monotonic() - self._described_at >= DESCRIBE_SECONDS:
                 await self._describe()
-            if healthy and not was_healthy and self._core.config.engine != "trtllm":
+            if healthy and not was_healthy and not self._dialect.reading_stalls_when_idle:
                 # The first heartbeat that says ready then has the ranks and the block size.
                 await self._read()
             self._core.on_health(healthy, time.monotonic())
@@ -142,7 +142,7 @@ class Poller:
             self._activity.clear()
             await self._read()
             self._wake()
-            if self._core.drain or any(_is_busy(rank.load) for rank in self._core.ranks):
+            if self._is_busy:
                 self._activity.set()
             timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._activity.set)
             await asyncio.sleep(BUSY_SECONDS)
@@ -153,7 +153,7 @@ class Poller:
         while True:
             try:
                 status, body = await self.client.request(
-                    "POST", trtllm.EVENTS_PATH, EVENTS_TIMEOUT_SECONDS
+                    "POST", self._dialect.events_path, EVENTS_TIMEOUT_SECONDS
                 )
             except UNREACHABLE:
                 status, body = 0, b""
@@ -166,7 +166,7 @@ class Poller:
             await asyncio.sleep(EVENTS_PAUSE_SECONDS if status == 200 else BUSY_SECONDS)
 
     async def watch_adapters(self, file: Path) -> None:
-        adapters, routes = self._core.adapters, self._adapter.adapter_routes
+        adapters, routes = self._core.adapters, self._dialect.adapter_routes
         if routes is None:
             raise UserError("--adapters-file: this engine cannot load adapters while it runs")
         try:
@@ -204,8 +204,8 @@ class Poller:
         try:
             # In turn, or a list of adapters from before a change could come after it.
             async with self._describing:
-                pages = await self.client.pages(self._adapter.description_paths)
-            self._core.on_description(self._adapter.describe(pages))
+                pages = await self.client.pages(self._dialect.description_paths)
+            self._core.on_description(self._dialect.describe(pages))
         except MalformedError as error:
             self._start_over(f"the engine's {MODELS_PATH} or server info cannot be read: {error}")
         except UNREACHABLE:
@@ -222,16 +222,24 @@ class Poller:
         self._described_at = -inf
         self.client.forget()
 
+    @property
+    def _is_busy(self) -> bool:
+        loads = (rank.load for rank in self._core.ranks)
+        return bool(self._core.drain) or any(
+            load.running_requests or load.waiting_requests for load in loads
+        )
+
     async def _read(self) -> None:
+        dialect = self._dialect
+        may_ask = self._has_worked or self._is_busy or not dialect.reading_stalls_when_idle
+        self._has_worked = False
         try:
-            reading = self._adapter.read(await self.client.pages(self._adapter.reading_paths))
+            reading = dialect.read(
+                await self.client.pages(dialect.reading_paths if may_ask else ())
+            )
         except TimeoutError:
             return
         except UNREACHABLE as error:
             self._core.counts["malformed_engine_messages"] += isinstance(error, MalformedError)
             reading = Reading()
         self._core.on_reading(reading, time.monotonic())
-
-
-def _is_busy(load: Load) -> bool:
-    return bool(load.running_requests or load.waiting_requests)

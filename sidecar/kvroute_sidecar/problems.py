@@ -1,6 +1,6 @@
 """Puts what is doubtful about a rank's events into words for the person on call."""
 
-from kvroute_sidecar.config import SidecarConfig, rank_address
+from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.rank import Rank
 
 REPLAY_SILENCE_SECONDS = 10.0
@@ -12,7 +12,7 @@ def event_problem(
     rank: Rank, config: SidecarConfig, hint: str, healthy_since: float, now: float
 ) -> str:
     cache, sequencer, number = rank.cache, rank.sequencer, rank.batcher.rank
-    source = rank_address(config.events_address, number) if config.events_address else "the engine"
+    source = config.events_of(number) or "the engine"
     if cache.wrong_rank is not None:
         return (
             f"the events from {source} are rank {cache.wrong_rank}'s and not rank "
@@ -21,6 +21,11 @@ def event_problem(
     if cache.undecodable:
         return (
             f"the events from {source} cannot be decoded: check the port and the engine's version"
+        )
+    if cache.is_often_unreadable:
+        return (
+            f"some events from {source} cannot be read, so their blocks may be misjudged: check "
+            "the engine's version"
         )
     if follows_no_group(rank):
         return "the model has no full-attention layers, so its events do not say what is reusable"
@@ -39,7 +44,7 @@ def event_problem(
     waits_for_replay = sequencer.fallback is not None or not sequencer.next_seq
     if config.replay and waits_for_replay and unanswered_seconds > REPLAY_SILENCE_SECONDS:
         return (
-            f"the replay socket {rank_address(config.replay, number)} does not answer, so lost "
+            f"the replay socket {config.replay_of(number)} does not answer, so lost "
             f"events cannot be recovered: {hint}, with a replay_endpoint"
         )
     return ""

@@ -4,12 +4,15 @@ from msgspec.structs import replace
 
 from kvroute_common.wire import Load, RankState
 from kvroute_sidecar.batcher import Batcher
-from kvroute_sidecar.cache import Decoder, RankCache
+from kvroute_sidecar.cache import RankCache
 from kvroute_sidecar.debouncer import Debouncer
 from kvroute_sidecar.engines.base import RankReading, count
-from kvroute_sidecar.events import Counts
+from kvroute_sidecar.events import Counts, Decoder
 from kvroute_sidecar.sequencer import POLL_SECONDS, REPLY_SECONDS, Sequencer
 from kvroute_sidecar.silence import Silence
+
+# One pass can take some seconds. A scheduler that is still for longer has hung, or is paused.
+STALL_SECONDS = 10.0
 
 
 class Rank:
@@ -20,11 +23,20 @@ class Rank:
         self.debouncer = Debouncer()
         self.load = Load()
         self.capacity_blocks = 0
+        self.is_stalled = False
+        self._host_capacity_blocks = 0
         self._silence = Silence()
+        self._pulse: object = None
+        self._pulse_at = 0.0
 
     def on_reading(self, reading: RankReading, block_size: int, now: float) -> None:
         if reading.capacity_tokens and block_size:
             self.capacity_blocks = count(reading.capacity_tokens // block_size) or 0
+        if reading.host_capacity_tokens and block_size:
+            self._host_capacity_blocks = reading.host_capacity_tokens // block_size
+        if reading.pulse is None or (reading.pulse, self._last_batch) != self._pulse:
+            self._pulse, self._pulse_at = (reading.pulse, self._last_batch), now
+        self.is_stalled = now - self._pulse_at >= STALL_SECONDS
         self.load = reading.load
         if self.load.kv_usage is not None and self.capacity_blocks:
             # Engines count only the blocks that requests hold, and not the evictable cache.
@@ -53,6 +65,7 @@ class Rank:
             complete=self.is_complete(now),
             capacity_blocks=self.capacity_blocks,
             load=self.load,
+            host_capacity_blocks=self._host_capacity_blocks or self.cache.host_capacity_blocks,
         )
 
     @property

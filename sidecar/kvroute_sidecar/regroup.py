@@ -6,6 +6,7 @@ from the leaves, so the block is there for exactly as long as that page is.
 """
 
 from array import array
+from collections.abc import Callable
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -51,12 +52,12 @@ class Regrouper:
         self.runs = runs or {}
         self._last_unplaced: int | None = None
 
-    def store(self, event: Stored) -> Stored | None:
+    def store(self, event: Stored, is_block: Callable[[int], object]) -> Stored | None:
         """The blocks that these pages complete, or None if their parent is unknown."""
         ids = _page_ids(event.hashes)
         if not event.tokens:
             return event._replace(hashes=list[EngineHash](ids))
-        start = self._start(event)
+        start = self._start(event, is_block)
         if start is None:
             self._last_unplaced = ids[-1]
             return None
@@ -90,12 +91,15 @@ class Regrouper:
                     self.runs[pages[kept - 1]] = run.first(kept)
         return event._replace(hashes=list[EngineHash](ids))
 
-    def _start(self, event: Stored) -> Run | None:
+    def _start(self, event: Stored, is_block: Callable[[int], object]) -> Run | None:
         """The part of a block that comes before the event's first page."""
         if event.parent is None:
             return Run(None, event.seed, b"", b"")
         [parent] = _page_ids([event.parent])
         run = self.runs.get(parent)
+        if run is None and is_block(parent):
+            # Only a lower tier holds it.
+            return Run(parent, event.seed, b"", b"")
         if run is None:
             return None if parent == self._last_unplaced else self._search(parent)
         if len(run.tokens) == BLOCK_SIZE * TOKEN_BYTES:

@@ -22,6 +22,7 @@ COUNTERS = {
     "engine_restarts": "Restarts of a rank's engine that were noticed.",
     "undecodable_batches": "Batches that could not be decoded, each treated as a gap.",
     "wrong_rank_batches": "Batches that named another rank, each treated as a gap.",
+    "unreadable_events": "Events that could not be read, each of which cost only its own blocks.",
     "unknown_events": "Events of an unknown type, skipped.",
     "unknown_fields": "Events with a field that is unknown, which was skipped.",
     "unknown_medium_events": "Events about an unknown or remote medium, skipped.",

@@ -8,7 +8,7 @@ from uuid import uuid4
 import zmq
 
 from kvroute_common.errors import UserError
-from kvroute_sidecar.config import SidecarConfig, rank_address
+from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.engines.batches import replay_request
 from kvroute_sidecar.sequencer import ReplayRequest
@@ -98,7 +98,7 @@ class RankSockets:
             self._replay = None
         try:
             if self._replay is None:
-                address = rank_address(self._config.replay or "", self._rank)
+                address = self._config.replay_of(self._rank)
                 self._replay = _Socket(_new_socket(zmq.DEALER, address), self._wake)
                 self._replay.socket.connect(address)
             self._replay.socket.send_multipart(replay_request(request.start), zmq.NOBLOCK)
@@ -112,7 +112,7 @@ class RankSockets:
             self._replay.close()
 
     def _open_events(self) -> None:
-        address = rank_address(self._config.events_address or "", self._rank)
+        address = self._config.events_of(self._rank)
         socket = _new_socket(zmq.SUB, address)
         socket.subscribe(b"")
         changes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED

@@ -48,6 +48,11 @@ async def test_a_sound_engine_passes_every_check(start, engine):
     assert status == 0
 
 
+async def test_sglangs_tokenizer_is_not_taken_from_its_served_name(start):
+    _, found = await doctor((await start(engine="sglang")).url, "--events-seconds", 1)
+    assert found["tokens"].startswith("ok Ours, from builtin")
+
+
 async def test_tensorrt_llms_events_are_left_for_the_sidecar(start):
     mocker = await start(engine="trtllm")
     status, found = await doctor(mocker.url, "--tokenizer", "builtin")
@@ -64,9 +69,10 @@ async def test_events_that_are_off_name_the_flag(start, engine):
     assert "--kv-events-config" in found["events"]
 
 
-async def test_two_ends_that_both_connect_are_told_apart(start):
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_two_ends_that_both_connect_are_told_apart(start, engine):
     address = f"tcp://127.0.0.1:{free_port()}"
-    mocker = await start(events=address, events_connect=True)
+    mocker = await start(engine=engine, events=address, events_connect=True)
     status, found = await doctor(mocker.url, "--events", address, "--events-seconds", 1)
     assert (status, problems(found)) == (1, {"events"})
     assert "listen there with --events-bind" in found["events"]

@@ -5,14 +5,14 @@ from collections import Counter
 import msgspec
 import pytest
 
-from kvroute_sidecar.engines import ADAPTERS
+from kvroute_sidecar.engines import DIALECTS
 from kvroute_sidecar.engines.batches import END_OF_REPLAY, split_frames
 from support.wired import DATA, Wired, raw_frames, records
 
 
 def wired_to_vllm(metrics, **settings):
     wired = Wired(**settings)
-    reading = ADAPTERS["vllm"]().read({"/metrics": (DATA / metrics).read_bytes()})
+    reading = DIALECTS["vllm"]().read({"/metrics": (DATA / metrics).read_bytes()})
     wired.core.on_reading(reading, wired.now)
     wired.advance(1)
     return wired

@@ -22,6 +22,7 @@ from kvroute_router.workers.fleet import Fleet
 from kvroute_sidecar import drain, sockets
 from kvroute_sidecar.app import Sidecar
 from kvroute_sidecar.config import SidecarConfig
+from kvroute_sidecar.poller import EngineClient
 from support.processes import free_port
 from support.waiting import until
 
@@ -164,6 +165,35 @@ async def test_each_dialect_is_mirrored_through_eviction_and_a_restart(rig, dial
     await rig.complete(prompt(20))
     await rig.sees(prompt(20))
     await rig.is_exact()
+
+
+async def test_an_idle_tensorrt_llm_is_not_asked_for_its_load(rig, monkeypatch):
+    asked, request = [], EngineClient.request
+
+    async def recorded(client, method, path, *arguments):
+        asked.append(path)
+        return await request(client, method, path, *arguments)
+
+    monkeypatch.setattr(EngineClient, "request", recorded)
+    await rig.start_mocker(engine="trtllm", **NO_SOCKETS)
+    rig.start_sidecar(engine="trtllm", **NO_SOCKETS)
+    await until(lambda: asked.count("/health") >= 2, "two health checks")
+    assert "/metrics" not in asked
+    await rig.complete(prompt(0))
+    await rig.heartbeat(lambda beat: beat.ranks[0].load.running_requests == 0)
+    asked.clear()
+    await until(lambda: asked.count("/health") >= 3, "three more")
+    assert "/metrics" not in asked
+
+
+async def test_each_rank_is_followed_on_its_own_host(rig):
+    await rig.start_mocker(dp_size=2)
+    await rig.complete(prompt(0), {"x-data-parallel-rank": "1"})
+    # The engine listens on 127.0.0.1 alone.
+    elsewhere = {name: getattr(rig, name).replace(".0.1:", ".0.2:") for name in NO_SOCKETS}
+    rig.start_sidecar(rank_hosts=("127.0.0.2", "127.0.0.1"), **elsewhere)
+    await rig.sees(prompt(0), rank=1)
+    assert [rank.sequencer.answered_at > 0 for rank in rig.sidecar.core.ranks] == [False, True]
 
 
 async def test_sglangs_pages_of_one_token_reach_routers_as_blocks(rig):

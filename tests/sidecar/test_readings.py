@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_common import wire
-from kvroute_sidecar.engines import ADAPTERS, sglang, vllm
+from kvroute_sidecar.engines import DIALECTS, sglang, vllm
 from kvroute_sidecar.events import MalformedError
 from support.wired import DATA, Wired
 
@@ -26,7 +26,7 @@ MODELS = {"data": [{"id": "m", "root": "org/model"}, {"id": "sql", "parent": "m"
 
 def test_a_real_vllm_page_under_load():
     page = (DATA / "vllm-set-a/metrics-loaded.txt").read_bytes()
-    reading = ADAPTERS["vllm"]().read({"/metrics": page})
+    reading = DIALECTS["vllm"]().read({"/metrics": page})
     [rank] = reading.ranks.values()
     assert (rank.load.running_requests, rank.load.waiting_requests) == (4, 2)
     assert 0 < rank.load.kv_usage < 1
@@ -47,17 +47,17 @@ def test_a_real_vllm_page_under_load():
 )
 def test_variations_of_a_real_vllm_page(before, after, check):
     page = (DATA / "vllm-set-c/metrics.txt").read_text()
-    assert check(ADAPTERS["vllm"]().read(pages(metrics=page.replace(before, after))))
+    assert check(DIALECTS["vllm"]().read(pages(metrics=page.replace(before, after))))
 
 
 def test_models_and_adapters_are_told_apart():
     real = {"/v1/models": (DATA / "vllm-set-a/models.json").read_bytes()}
-    assert ADAPTERS["vllm"]().describe(real).max_model_len == 1024
-    found = ADAPTERS["vllm"]().describe(pages(v1_models=MODELS))
+    assert DIALECTS["vllm"]().describe(real).max_model_len == 1024
+    found = DIALECTS["vllm"]().describe(pages(v1_models=MODELS))
     assert (found.models, found.adapters, found.model_source) == (("m",), ("sql",), "org/model")
     for junk in ("<html>", {"data": []}, {"data": [{"id": 3}]}):
         with pytest.raises(MalformedError):
-            ADAPTERS["vllm"]().describe(pages(v1_models=junk))
+            DIALECTS["vllm"]().describe(pages(v1_models=junk))
 
 
 SGLANG_METRICS = """\
@@ -72,14 +72,14 @@ sglang:cache_hit_rate{dp_rank="0"} 0.5
 
 
 def test_sglang_ranks_are_not_summed_over_tensor_ranks_or_priorities():
-    ranks = ADAPTERS["sglang"]().read(pages(metrics=SGLANG_METRICS)).ranks
+    ranks = DIALECTS["sglang"]().read(pages(metrics=SGLANG_METRICS)).ranks
     assert [rank.load.running_requests for rank in ranks.values()] == [3, 1]
     assert ranks[0].load.waiting_requests == 3
 
 
 def test_sglangs_current_loads_win_over_its_gauges():
     loads = {"loads": [{"dp_rank": 0, "num_running_reqs": 0}], "process_start_time": 5.0}
-    reading = ADAPTERS["sglang"]().read(pages(metrics=SGLANG_METRICS, v1_loads=loads))
+    reading = DIALECTS["sglang"]().read(pages(metrics=SGLANG_METRICS, v1_loads=loads))
     assert (reading.ranks[0].load.running_requests, reading.ranks[0].load.prefix_hit_rate) == (
         0,
         0.5,
@@ -92,12 +92,12 @@ def test_sglangs_current_loads_win_over_its_gauges():
 )
 def test_sglang_tells_its_page_size_and_an_old_one_is_doubted(version, doubted):
     info = {"version": version, "page_size": 64, "dp_size": 2}
-    found = ADAPTERS["sglang"]().describe(pages(v1_models=MODELS, get_server_info=info))
+    found = DIALECTS["sglang"]().describe(pages(v1_models=MODELS, get_server_info=info))
     assert (found.block_size, found.dp_size, "0.5.7" in found.problem) == (64, 2, doubted)
 
 
 def test_tensorrt_llm_is_unknown_until_it_has_run_and_idle_when_nothing_ran():
-    adapter = ADAPTERS["trtllm"]()
+    adapter = DIALECTS["trtllm"]()
     assert not adapter.read(pages(metrics=[])).ranks
     cache = {"maxNumBlocks": 100, "usedNumBlocks": 25, "tokensPerBlock": 32}
     passes = [{"numActiveRequests": active, "kvCacheStats": cache} for active in (9, 2)]
@@ -120,7 +120,42 @@ LINES = st.builds(
 @given(st.sampled_from(["vllm", "sglang"]), st.lists(LINES, max_size=12))
 def test_odd_figures_never_make_a_message_that_routers_refuse(engine, lines):
     wired = Wired(engine=engine)
-    wired.core.on_reading(ADAPTERS[engine]().read(pages(metrics="".join(lines))), wired.now)
+    wired.core.on_reading(DIALECTS[engine]().read(pages(metrics="".join(lines))), wired.now)
     wired.advance(1)
     for message in wired.sent:
         assert wire.decode_worker_message(wire.encode(message)) == message
+
+
+def sglang_load(wired, timestamp, prompt_tokens=0):
+    loads = {"loads": [{"dp_rank": 0, "num_running_reqs": 1, "timestamp": timestamp}]}
+    metrics = f"sglang:prompt_tokens_total {prompt_tokens}\nsglang:page_size 16\n"
+    reading = DIALECTS["sglang"]().read(pages(metrics=metrics, v1_loads=loads))
+    wired.core.on_reading(reading, wired.now)
+    wired.advance(1)
+    return wired.heartbeat.state
+
+
+def test_an_sglang_whose_scheduler_stands_still_is_unhealthy_until_it_moves():
+    wired = Wired(engine="sglang")
+    assert [sglang_load(wired, 5.0) for _ in range(12)] == ["ready"] * 10 + ["unhealthy"] * 2
+    assert "scheduler of rank 0 has stopped" in wired.heartbeat.problem
+    assert sglang_load(wired, 6.0) == "ready"
+    assert {sglang_load(wired, None) for _ in range(12)} == {"ready"}
+
+
+@pytest.mark.parametrize(("mode", "is_fine"), [("decode", True), ("prefill", False)])
+def test_only_an_sglang_decode_worker_may_have_no_cache(mode, is_fine):
+    wired = Wired(engine="sglang", role=mode, replay="tcp://127.0.0.1:5657")
+    info = {"disaggregation_mode": mode, "disable_radix_cache": True, "version": "0.5.23"}
+    found = DIALECTS["sglang"]().describe(pages(v1_models=MODELS, server_info=info))
+    wired.core.on_description(found)
+    for second in range(1, 20):
+        sglang_load(wired, second, prompt_tokens=1000 * second)
+    beat = wired.heartbeat
+    assert {not beat.problem, beat.has_events, wired.is_complete} == {is_fine}
+    assert beat.engine_version == "0.5.23"
+
+
+@pytest.mark.parametrize(("page", "version"), [({"version": "0.32.0"}, "0.32.0"), ("junk", "")])
+def test_an_engines_version_is_read_if_it_gives_one(page, version):
+    assert DIALECTS["vllm"]().describe(pages(v1_models=MODELS, version=page)).version == version

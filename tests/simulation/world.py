@@ -5,6 +5,7 @@ from collections import Counter
 
 from xxhash import xxh3_64
 
+from kvroute_common.wire import Tier
 from kvroute_sidecar.batcher import ENVELOPE_BYTES
 from simulation.clock import Clock
 from simulation.routers import Router
@@ -213,7 +214,8 @@ class World:
         for tier, blocks in truth.items():
             found, total = held(router.fleet, target, tier, blocks)
             assert total == len(found), f"{where} has {tier.name} blocks that the engine lacks"
-            if target.is_complete:
+            # A reset makes the device's view whole again, but not that of the tiers that it spares.
+            if target.is_complete and (tier is Tier.DEVICE or rank not in worker.excused):
                 assert found == blocks, (
                     f"{where} lacks {tier.name} blocks but claims to be complete"
                 )

@@ -55,7 +55,6 @@ class RankModel:
 
     def clear(self):
         self.device.clear()
-        self.host.clear()
         return self.publish([{"type": "AllBlocksCleared"}])
 
     def publish(self, events):

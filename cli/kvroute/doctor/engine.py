@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prometheus_client.samples import Sample
-
 from kvroute.doctor.client import Client, Reply
-from kvroute.doctor.events import ENABLING_FLAG, Publisher, Subscriber, ask_publisher
+from kvroute.doctor.dialects import DIALECTS, Dialect
+from kvroute.doctor.events import Publisher, Subscriber
 from kvroute.doctor.findings import Finding
+from kvroute_common.engines import BY_OWNER, ENGINES, EngineFacts
 from kvroute_common.errors import UserError
 from kvroute_common.wire import Engine
 from kvroute_router.base.prompt import PromptError
@@ -25,21 +25,6 @@ from kvroute_router.prompts.request import CHAT, COMPLETIONS, WRONG_SHAPE
 PROBE_TOKENS = 260
 # Ordinary tokens in every vocabulary.
 PROBE_IDS = range(300, 1000)
-
-_OWNERS: dict[str, Engine] = {"vllm": "vllm", "sglang": "sglang", "tensorrt_llm": "trtllm"}
-_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
-_LOAD_GAUGES = {"vllm": "vllm:num_requests_running", "sglang": "sglang:num_running_reqs"}
-_METRICS_ADVICE = {"vllm": "Remove --disable-log-stats.", "sglang": "Add --enable-metrics."}
-_REPORT_ADVICE = {
-    "vllm": "Add --enable-prompt-tokens-details.",
-    "sglang": "Add --enable-cache-report.",
-    "trtllm": "Only newer releases report them.",
-}
-_CACHING_ADVICE = {
-    "vllm": "Add --enable-prefix-caching.",
-    "sglang": "Remove --disable-radix-cache.",
-    "trtllm": "Set kv_cache_config.enable_block_reuse.",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,23 +53,14 @@ async def _served_model(client: Client) -> dict[str, Any]:
     return dict(models[0])
 
 
-def _load(engine: Engine, metrics: list[Sample]) -> Finding:
-    if engine == "trtllm":
-        return Finding("unknown", "load", "Not read, since reading takes it from the sidecar.")
-    if any(sample.name == _LOAD_GAUGES[engine] for sample in metrics):
-        return Finding("ok", "load", "The engine reports its load.")
-    return Finding("problem", "load", f"/metrics has no load figures. {_METRICS_ADVICE[engine]}")
-
-
-def _probe(model: dict[str, Any], metrics: list[Sample]) -> dict[str, Any]:
+def _probe(model: dict[str, Any], block_size: int) -> dict[str, Any]:
     """A prompt that the engine has never seen, long enough to fill blocks."""
-    sizes = [s.labels.get("block_size", "") for s in metrics if s.name == "vllm:cache_config_info"]
-    length = max([PROBE_TOKENS, *(2 * int(size) + 1 for size in sizes if size.isdigit())])
+    length = max(PROBE_TOKENS, 2 * block_size + 1)
     length = min(length, (model.get("max_model_len") or 2**16) - 2)
     return {"model": model["id"], "prompt": random.choices(PROBE_IDS, k=length), "max_tokens": 1}
 
 
-def _caching(engine: Engine, repeat: Reply) -> Finding:
+def _caching(dialect: Dialect, repeat: Reply) -> Finding:
     if repeat.status != 200:
         text = f"The engine refused a test prompt with {repeat.status}: {repeat.text[:300]}"
         return Finding("problem", "cache", text)
@@ -92,9 +68,9 @@ def _caching(engine: Engine, repeat: Reply) -> Finding:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     if cached is None:
         text = "The engine reports no cached tokens, so the router cannot check its predictions."
-        return Finding("problem", "cache", f"{text} {_REPORT_ADVICE[engine]}")
+        return Finding("problem", "cache", f"{text} {dialect.report_advice}")
     if not cached:
-        return Finding("problem", "cache", f"A repeated prompt missed. {_CACHING_ADVICE[engine]}")
+        return Finding("problem", "cache", f"A repeated prompt missed. {dialect.caching_advice}")
     return Finding("ok", "cache", f"A repeated prompt hit {cached} cached tokens.")
 
 
@@ -106,15 +82,15 @@ def _subscriber(url: str, options: EngineOptions, publisher: Publisher | None) -
 
 
 async def _events(
-    engine: Engine, publisher: Publisher | None, subscriber: Subscriber | None, seconds: float
+    facts: EngineFacts, publisher: Publisher | None, subscriber: Subscriber | None, seconds: float
 ) -> Finding:
     if subscriber and await subscriber.sees_stored_block(seconds):
         flag = "--events-bind" if subscriber.binds else "--events"
         return Finding("ok", "events", f"They arrive with {flag} {subscriber.address}.")
-    enable = f"Start the engine with {ENABLING_FLAG[engine]}"
+    enable = f"Start the engine with {facts.events_flag()}"
     if publisher and not publisher.endpoint:
         return Finding("problem", "events", f"They are switched off. {enable}")
-    if engine == "trtllm" and not subscriber:
+    if not (facts.publishes_events or subscriber):
         text = "Not read, since reading takes them from the sidecar. Run the doctor on the router."
         return Finding("unknown", "events", text)
     if publisher is None:
@@ -149,9 +125,10 @@ async def _lengths(client: Client, encoder: PromptEncoder, engine: Engine, model
 
 
 async def _tokens(
-    client: Client, options: EngineOptions, engine: Engine, model: dict[str, Any]
+    client: Client, options: EngineOptions, dialect: Dialect, model: dict[str, Any]
 ) -> Finding:
-    source = options.tokenizer or model.get("root") or model["id"]
+    engine = dialect.facts.name
+    source = options.tokenizer or await dialect.tokenizer(model)
     try:
         encoder = await asyncio.to_thread(load_encoder, source, options.chat_template)
     except UserError as error:
@@ -177,21 +154,22 @@ async def _tokens(
 
 async def _examine(client: Client, options: EngineOptions) -> list[Finding]:
     model = await _served_model(client)
-    engine = options.engine or _OWNERS.get(model.get("owned_by", ""))
-    if engine is None:
+    facts = ENGINES[options.engine] if options.engine else BY_OWNER.get(model.get("owned_by", ""))
+    if facts is None:
         raise UserError("cannot tell which engine this is: pass --engine")
-    tokens = await _tokens(client, options, engine, model)
-    metrics = [] if engine == "trtllm" else await client.metrics()
-    publisher = await ask_publisher(client, engine)
-    probe = _probe(model, metrics)
+    dialect = DIALECTS[facts.name](client)
+    tokens = await _tokens(client, options, dialect, model)
+    metrics = await dialect.metrics()
+    publisher = await dialect.publisher()
+    probe = _probe(model, dialect.block_size(metrics))
     async with (
         _subscriber(client.url, options, publisher) or contextlib.nullcontext() as subscriber
     ):
         await client.call(COMPLETIONS, probe)
-        events = await _events(engine, publisher, subscriber, options.events_seconds)
-    caching = _caching(engine, await client.call(COMPLETIONS, probe))
-    found = Finding("ok", "engine", f"{_NAMES[engine]} serves {model['id']}.")
-    return [found, events, tokens, caching, _load(engine, metrics)]
+        events = await _events(facts, publisher, subscriber, options.events_seconds)
+    caching = _caching(dialect, await client.call(COMPLETIONS, probe))
+    found = Finding("ok", "engine", f"{facts.title} serves {model['id']}.")
+    return [found, events, tokens, caching, dialect.load(metrics)]
 
 
 async def examine_engine(client: Client, options: EngineOptions) -> list[Finding]:

@@ -1,34 +1,22 @@
 """Whether an engine's KV events can be received."""
 
 import time
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 import zmq
 import zmq.asyncio
 
-from kvroute.doctor.client import Client
 from kvroute_common.errors import UserError
-from kvroute_common.wire import Engine
 
 HANDSHAKE_MS = 2000
-
-ENABLING_FLAG = {
-    "vllm": '--kv-events-config \'{"enable_kv_cache_events":true,"publisher":"zmq",'
-    '"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\'',
-    "sglang": '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://*:5557"}\'',
-    "trtllm": "kv_cache_config.event_buffer_max_size above 0",
-}
 
 
 class Publisher(NamedTuple):
     """What an engine says of its event socket. An empty endpoint means that events are off."""
 
     endpoint: str
-
-    @property
-    def binds(self) -> bool:
-        return "*" in self.endpoint or "::" in self.endpoint or self.endpoint.startswith("ipc://")
+    binds: bool
 
     def address_from(self, engine_url: str) -> str | None:
         """Where to connect. It is always on the engine's own host, whatever the engine says."""
@@ -36,19 +24,6 @@ class Publisher(NamedTuple):
         if not (self.binds and port.isdigit()):
             return None
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-
-
-async def ask_publisher(client: Client, engine: Engine) -> Publisher | None:
-    """None for releases that do not tell."""
-    if engine == "vllm":
-        reply = await client.call("/kv_event_sources")
-        if reply.status == 200:
-            first: Any = reply.fields.get("0") or {}
-            return Publisher(first["endpoint"] if first.get("enable_kv_cache_events") else "")
-    elif engine == "sglang" and "kv_events" in (info := (await client.call("/server_info")).fields):
-        given = info["kv_events"]
-        return Publisher(f"tcp://*:{given['endpoint_port_base']}" if given else "")
-    return None
 
 
 class Subscriber:

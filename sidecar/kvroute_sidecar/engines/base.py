@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
 
-from kvroute_common.wire import MALFORMED, Load
-from kvroute_sidecar.events import MalformedError
+from kvroute_common.engines import EngineFacts
+from kvroute_common.wire import MALFORMED, MAX_VERSION_LENGTH, TEXT_HASHES, Load
+from kvroute_sidecar.engines.batches import decode_batch
+from kvroute_sidecar.events import MAX_BLOCK_SIZE, Batch, Counts, MalformedError
 
 T = TypeVar("T")
 
@@ -16,11 +18,11 @@ T = TypeVar("T")
 Pages = Mapping[str, bytes]
 
 MODELS_PATH = "/v1/models"
+VERSION_PATH = "/version"
 # These keep a heartbeat well under the bus's limit, and within what routers decode.
 MAX_NAMES = 1024
 MAX_NAME_LENGTH = 512
 MAX_COUNT = 2**53
-MAX_BLOCK_SIZE = 2**20
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -33,6 +35,9 @@ class Description(msgspec.Struct, frozen=True):
     max_model_len: int = 0
     block_size: int = 0
     dp_size: int = 0
+    version: str = ""
+    # False for a worker that is meant to keep no prefixes, and so has no events to send.
+    has_cache: bool = True
     problem: str = ""
 
 
@@ -44,6 +49,9 @@ class RankReading(msgspec.Struct, frozen=True):
     # Totals since the engine started. They tell whether it must have stored blocks.
     computed_prompt_tokens: int | None = None
     finished_requests: int | None = None
+    host_capacity_tokens: int = 0
+    # Keeps changing for as long as the rank's scheduler runs, even with nothing to do.
+    pulse: float | None = None
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -64,22 +72,45 @@ class _Model(msgspec.Struct):
     max_model_len: int | None = None
 
 
+class _Version(msgspec.Struct):
+    version: str
+
+
 class _ModelList(msgspec.Struct):
     data: list[_Model]
 
 
-class Adapter(ABC):
+class Dialect(ABC):
     """`describe` and `read` raise MalformedError. An instance serves one engine."""
 
+    facts: EngineFacts
     # The first of these that the engine serves tells its health.
     health_paths: tuple[str, ...] = ("/health",)
-    description_paths: tuple[str, ...] = (MODELS_PATH,)
+    description_paths: tuple[str, ...] = (MODELS_PATH, VERSION_PATH)
     reading_paths: tuple[str, ...] = ("/metrics",)
     # Where adapters are loaded and unloaded while the engine runs.
     adapter_routes: tuple[str, str] | None = None
     # What to tell a user whose engine sends no events, or no figures.
     events_hint: str
     load_hint: str
+    hash_scheme = TEXT_HASHES
+    # Whether a reading names every rank that there is.
+    lists_all_ranks = False
+    # Whether a reading holds up the whole engine while it is idle.
+    reading_stalls_when_idle = False
+    # Where events are polled, if they are not published.
+    events_path = ""
+
+    def decode(self, payload: bytes, counts: Counts) -> Batch:
+        """One batch of published events."""
+        return decode_batch(payload, counts)
+
+    def split_polled(self, body: bytes) -> Iterator[tuple[int, int, bytes]]:
+        """The rank, sequence number and payload of each event in a reply from `events_path`."""
+        return iter(())
+
+    def decode_polled(self, payload: bytes, counts: Counts) -> Batch:
+        return self.decode(payload, counts)
 
     def describe(self, pages: Pages) -> Description:
         listed = read_json(pages.get(MODELS_PATH, b""), _ModelList).data[:MAX_NAMES]
@@ -93,6 +124,7 @@ class Adapter(ABC):
             adapter_paths=tuple(model.root or "" for model in listed if model.parent),
             model_source=(bases[0].root or bases[0].id)[: 8 * MAX_NAME_LENGTH],
             max_model_len=count(bases[0].max_model_len) or 0,
+            version=read_version(pages.get(VERSION_PATH, b"")),
         )
 
     @abstractmethod
@@ -104,6 +136,13 @@ def read_json(body: bytes, shape: type[T]) -> T:
         return msgspec.json.decode(body, type=shape)
     except MALFORMED as error:
         raise MalformedError(str(error)) from error
+
+
+def read_version(body: bytes) -> str:
+    try:
+        return read_json(body, _Version).version[:MAX_VERSION_LENGTH]
+    except MalformedError:
+        return ""
 
 
 def count(value: float | None) -> int | None:

@@ -4,16 +4,15 @@ Events began as arrays that grew with each release, and then became maps. vLLM a
 the first seven positions, and TensorRT-LLM's publisher copies vLLM's maps.
 """
 
-from array import array
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
-from kvroute_common.hashing import root_seed
+from kvroute_common.hashing import media_token, root_seed
 from kvroute_common.wire import MALFORMED, Tier
-from kvroute_sidecar.engines.base import MAX_BLOCK_SIZE
 from kvroute_sidecar.events import (
+    MAX_BLOCK_SIZE,
     OPAQUE_TOKEN,
     WHOLE_PROMPT,
     Batch,
@@ -24,6 +23,7 @@ from kvroute_sidecar.events import (
     MalformedError,
     Removed,
     Stored,
+    token_array,
 )
 
 T = TypeVar("T")
@@ -68,6 +68,18 @@ _TIERS: dict[str | None, Tier] = {
 _FULL_KINDS = frozenset((None, "full_attention", "mla_attention", "sink_full_attention"))
 _HASH_TYPES = frozenset((int, bytes))
 
+_UNREADABLE = (*MALFORMED, TypeError, ValueError, LookupError, OverflowError)
+_ALL_CLEARED = Cleared()
+_OF_BLOCKS = (Stored, Removed)
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: msgspec.Raw
+    events: list[msgspec.Raw]
+    rank: int | None = None
+
+
+_decode_batch = msgspec.msgpack.Decoder(_Batch).decode
 _decode = msgspec.msgpack.Decoder().decode
 
 
@@ -85,23 +97,44 @@ def replay_request(start: int) -> list[bytes]:
     return [b"", start.to_bytes(SEQ_BYTES, "big")]
 
 
-def decode_batch(payload: bytes, counts: Counts) -> Batch:
-    """Unknown events, fields and media are counted and skipped. Anything else odd is an error."""
+def decode_batch(payload: bytes, counts: Counts, cleared: Cleared = _ALL_CLEARED) -> Batch:
+    """Raises MalformedError for bytes that are no batch. An odd event is only counted."""
     try:
-        batch = _typed(_decode(payload), list)
-        events: list[Event] = []
-        for raw in _typed(batch[1], list):
-            event = _event(_fields(raw, counts), counts)
-            last = events[-1] if events else None
-            if isinstance(event, Removed) and isinstance(last, Removed) and last[1:] == event[1:]:
-                # vLLM sends an event for each block that it evicts.
-                last.hashes.extend(event.hashes)
-            elif event is not None:
-                events.append(event)
-        return Batch(events, _optional(batch[2], int) if len(batch) > 2 else None)
-    except (*MALFORMED, TypeError, ValueError, LookupError, OverflowError) as error:
+        batch = _decode_batch(payload)
+    except MALFORMED as error:
         # The error's own text could quote a prompt.
         raise MalformedError(f"not a batch of KV events ({type(error).__name__})") from error
+    events: list[Event] = []
+    unreadable = 0
+    for raw in batch.events:
+        fields: Fields = {}
+        try:
+            fields = _fields(_decode(raw), counts)
+            event = _event(fields, counts, cleared)
+        except _UNREADABLE:
+            unreadable += 1
+            event = _salvage(fields)
+        if event is not None and not (events and _absorbs(events[-1], event)):
+            events.append(event)
+    return Batch(events, batch.rank, unreadable)
+
+
+def _absorbs(last: Event, event: Event) -> bool:
+    """vLLM sends an event for each block that it evicts, and for each chunk that it offloads."""
+    if not (isinstance(event, _OF_BLOCKS) and isinstance(last, _OF_BLOCKS)):
+        return False
+    if last[1:] != event[1:] or (isinstance(event, Stored) and event.tokens):
+        return False
+    last.hashes.extend(event.hashes)
+    return True
+
+
+def _salvage(fields: Fields) -> Removed | None:
+    """A store can be left out, but whatever a removal names must go, from every tier."""
+    hashes = fields.get("block_hashes")
+    if fields.get("type") != "BlockRemoved" or type(hashes) is not list:
+        return None
+    return Removed([_hash(each) for each in hashes if type(each) in (int, bytes, str)], None)
 
 
 def _typed(value: Any, kind: type[T]) -> T:
@@ -133,10 +166,10 @@ def _fields(raw: Any, counts: Counts) -> Fields:
     return fields
 
 
-def _event(fields: Fields, counts: Counts) -> Event | None:
+def _event(fields: Fields, counts: Counts, cleared: Cleared) -> Event | None:
     kind = _typed(fields["type"], str)
     if kind == "AllBlocksCleared":
-        return Cleared()
+        return cleared
     if kind not in _POSITIONS:
         counts["unknown_events"] += 1
         return None
@@ -161,12 +194,20 @@ def _stored(fields: Fields, hashes: list[EngineHash], tier: Tier, group: int | N
         raise ValueError
     ids = _optional(fields.get("token_ids"), list) or []
     # With EAGLE, SGLang keys its cache on pairs of a token and its successor.
-    tokens = array("I", [pair[0] for pair in ids] if ids and type(ids[0]) is list else ids)
+    tokens = token_array([pair[0] for pair in ids] if ids and type(ids[0]) is list else ids)
 
     adapter = _optional(fields.get("lora_name"), str)
-    salt, opaque_block = _read_extra_keys(fields, adapter, at_root=parent is None)
-    if opaque_block is not None and opaque_block * size < len(tokens):
-        tokens[opaque_block * size] = OPAQUE_TOKEN
+    salt = _optional(fields.get("cache_salt"), str)
+    marks = {0: OPAQUE_TOKEN} if fields.get("mm_routing_spans") else {}
+    for block, entry in enumerate(_optional(fields.get("extra_keys"), list) or ()):
+        if entry:
+            keys = _typed(entry, list)[adapter is not None :]
+            if parent is None and block == 0 and keys and type(keys[-1]) is str:
+                salt = keys.pop()
+            marks |= _marks(keys, adapter, block * size, size)
+    for place, token in marks.items():
+        if place < len(tokens):
+            tokens[place] = token
     if adapter is None and fields.get("lora_id"):
         # The id means nothing outside the engine, so these blocks must match no request.
         adapter = f"\0{fields['lora_id']}"
@@ -175,23 +216,20 @@ def _stored(fields: Fields, hashes: list[EngineHash], tier: Tier, group: int | N
     return Stored(hashes, parent, tokens.tobytes(), size, seed, tier, group, reach, adapter, load)
 
 
-def _read_extra_keys(
-    fields: Fields, adapter: str | None, at_root: bool
-) -> tuple[str | None, int | None]:
-    """The cache salt, and the first block that depends on more than its tokens, adapter and salt.
+def _marks(keys: list[Any], adapter: str | None, start: int, size: int) -> dict[int, int]:
+    """By place, the tokens that stand for what else the block at `start` depends on.
 
     vLLM's keys are untagged: the adapter on every block, then media, then on the prompt's first
-    block the salt, then a digest of prompt embeddings.
+    block the salt, then a digest of prompt embeddings. A media item is its identifier and its
+    offset from the block, which is negative if an earlier block already bears its mark.
     """
-    salt = _optional(fields.get("cache_salt"), str)
-    if fields.get("mm_routing_spans"):
-        return salt, 0
-    for block, entry in enumerate(_optional(fields.get("extra_keys"), list) or ()):
-        if not entry:
-            continue
-        keys = _typed(entry, list)[adapter is not None :]
-        if at_root and block == 0 and keys and type(keys[-1]) is str:
-            salt = keys.pop()
-        if keys:
-            return salt, block
-    return salt, None
+    marks = {}
+    for key in keys:
+        match key:
+            case [str(identifier), int(offset)] if offset < size:
+                if offset >= 0:
+                    own = identifier.removeprefix(f"{adapter}:") if adapter else identifier
+                    marks[start + offset] = media_token(own)
+            case _:
+                return {start: OPAQUE_TOKEN}
+    return marks

@@ -6,11 +6,12 @@ from collections import defaultdict
 import msgspec
 from msgspec.structs import replace
 
-from kvroute_common.wire import MAX_RANKS, Load, Rank
+from kvroute_common.engines import SGLANG
+from kvroute_common.wire import MAX_RANKS, MAX_VERSION_LENGTH, Load, Rank
 from kvroute_sidecar.engines.base import (
     MODELS_PATH,
-    Adapter,
     Description,
+    Dialect,
     Pages,
     RankReading,
     Reading,
@@ -28,6 +29,7 @@ RUNNING = "sglang:num_running_reqs"
 WAITING = "sglang:num_queue_reqs"
 USAGE = "sglang:token_usage"
 CAPACITY = "sglang:max_total_num_tokens"
+HOST_CAPACITY = "sglang:hicache_host_total_tokens"
 PAGE_SIZE = "sglang:page_size"
 HIT_RATE = "sglang:cache_hit_rate"
 RETRACTED = "sglang:num_retracted_requests_total"
@@ -38,12 +40,22 @@ HAND_OFF_QUEUES = (
     "sglang:num_decode_prealloc_queue_reqs",
     "sglang:num_decode_transfer_queue_reqs",
 )
+PULSE = "timestamp"
 # These count over all ranks.
 PROMPT_TOKENS = "sglang:prompt_tokens_total"
 CACHED_TOKENS = "sglang:cached_tokens_total"
 FINISHED = "sglang:num_requests_total"
 
-_PER_RANK = (RUNNING, WAITING, USAGE, CAPACITY, HIT_RATE, RETRACTED, *HAND_OFF_QUEUES)
+_PER_RANK = (
+    RUNNING,
+    WAITING,
+    USAGE,
+    CAPACITY,
+    HOST_CAPACITY,
+    HIT_RATE,
+    RETRACTED,
+    *HAND_OFF_QUEUES,
+)
 _SERIES = SeriesPicker(*_PER_RANK, PROMPT_TOKENS, CACHED_TOKENS, FINISHED, PAGE_SIZE, START_TIME)
 
 
@@ -58,8 +70,15 @@ class _ServerInfo(msgspec.Struct):
     model_path: str | None = None
     page_size: int | None = None
     dp_size: int | None = None
+    attn_dp_size: int | None = None
     disable_radix_cache: bool | None = None
+    disaggregation_mode: str | None = None
     kv_events: _EventsInfo | None = None
+
+    @property
+    def only_decodes(self) -> bool:
+        """A decode worker turns its own radix cache off, unless it is told to keep it."""
+        return self.disaggregation_mode == "decode" and bool(self.disable_radix_cache)
 
 
 class _RankLoad(msgspec.Struct):
@@ -68,6 +87,7 @@ class _RankLoad(msgspec.Struct):
     num_waiting_reqs: float | None = None
     max_total_num_tokens: float | None = None
     token_usage: float | None = None
+    timestamp: float | None = None
 
 
 class _Loads(msgspec.Struct):
@@ -75,7 +95,8 @@ class _Loads(msgspec.Struct):
     process_start_time: float | None = None
 
 
-class Sglang(Adapter):
+class Sglang(Dialect):
+    facts = SGLANG
     # /health generates a token and takes a second, so it is the second choice.
     health_paths = ("/ready", "/health")
     description_paths = (MODELS_PATH, "/server_info", "/get_server_info")
@@ -89,11 +110,14 @@ class Sglang(Adapter):
         body = pages.get("/server_info") or pages.get("/get_server_info") or b"{}"
         info = read_json(body, _ServerInfo)
         events = info.kv_events or _EventsInfo()
+        ranks = max(info.dp_size or 0, info.attn_dp_size or 0)
         return replace(
             listed,
             model_source=(info.tokenizer_path or info.model_path or listed.model_source)[:4096],
             block_size=block_size(events.block_size or info.page_size),
-            dp_size=min(MAX_RANKS, count(events.dp_size or info.dp_size) or 0),
+            dp_size=min(MAX_RANKS, count(events.dp_size or ranks) or 0),
+            version=info.version[:MAX_VERSION_LENGTH],
+            has_cache=not info.only_decodes,
             problem=_problem(info),
         )
 
@@ -119,6 +143,8 @@ class Sglang(Adapter):
                 WAITING: load.num_waiting_reqs,
                 USAGE: load.token_usage,
                 CAPACITY: load.max_total_num_tokens,
+                # The health routes never ask the scheduler, but it writes this on every pass.
+                PULSE: load.timestamp or None,
             }
             figures[load.dp_rank or 0] |= {k: v for k, v in current.items() if v is not None}
         return Reading(
@@ -135,7 +161,7 @@ def _problem(info: _ServerInfo) -> str:
     # Builds from source call themselves 0.0.0.
     if (0, 0, 0) < version < OLDEST_VERSION:
         return "this SGLang misreports its cache: use 0.5.7 or later"
-    if info.disable_radix_cache:
+    if info.disable_radix_cache and not info.only_decodes:
         return "prefix caching is off: start SGLang without --disable-radix-cache"
     return ""
 
@@ -154,4 +180,6 @@ def _rank(figures: dict[str, float], totals: dict[str, float]) -> RankReading:
         capacity_tokens=count(figures.get(CAPACITY)) or 0,
         computed_prompt_tokens=None if prompt_tokens is None else prompt_tokens - cached_tokens,
         finished_requests=count(totals.get(FINISHED)),
+        host_capacity_tokens=count(figures.get(HOST_CAPACITY)) or 0,
+        pulse=figures.get(PULSE),
     )

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from kvroute_common.engines import TRTLLM
 from kvroute_common.hashing import pack_tokens, root_seed
 from kvroute_common.wire import Count, Load, Rank, Tier
 from kvroute_sidecar.engines.base import (
-    Adapter,
+    Dialect,
     Pages,
     RankReading,
     Reading,
@@ -27,14 +29,17 @@ from kvroute_sidecar.events import (
     Event,
     MalformedError,
     Removed,
+    Sized,
     Stored,
+    token_array,
 )
 
 EVENTS_PATH = "/kv_cache_events"
 
 
 class _Token(msgspec.Struct, gc=False):
-    token_id: int
+    # Cache manager V2 gives an image's first token as a digest in hex.
+    token_id: int | str
     token_extra_id: int = 0
 
 
@@ -60,6 +65,7 @@ class _Data(msgspec.Struct):
     cache_level: _Change | None = None
     lora_name: str | None = None
     lora_id: int | None = None
+    num_blocks_per_cache_level: list[Count] = []
 
 
 class _Header(msgspec.Struct):
@@ -72,30 +78,38 @@ class _Event(_Header, kw_only=True):
     window_size: Count | None = None
 
 
-def split_events(body: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """The rank, sequence number and payload of each event in a reply from EVENTS_PATH."""
-    for raw in read_json(body, list[msgspec.Raw]):
-        payload = bytes(raw)
-        header = read_json(payload, _Header)
-        yield header.attention_dp_rank or 0, header.event_id, payload
+class _Outline(msgspec.Struct):
+    """What is left of an event that cannot be read whole."""
+
+    data: dict[str, Any]
 
 
-def decode_event(payload: bytes, counts: Counts) -> Batch:
-    event = read_json(payload, _Event)
+def _events(event: _Event, counts: Counts) -> Iterator[Event]:
     data, window = event.data, event.window_size
-    events: list[Event] = []
     if data.type == "stored":
-        events += _stores(data, window)
+        yield from _stores(data, window)
     elif data.type == "removed":
-        events.append(Removed([_hash(each) for each in data.block_hashes], None, window))
+        yield Removed([_hash(each) for each in data.block_hashes], None, window)
     elif data.type == "updated":
         if move := data.cache_level:
             hashes = [_hash(data.block_hash)]
-            events.append(Stored(hashes, tier=_tier(move.new_value), group=window))
-            events.append(Removed(hashes, _tier(move.old_value), window))
-    elif data.type != "created":
+            yield Stored(hashes, tier=_tier(move.new_value), group=window)
+            yield Removed(hashes, _tier(move.old_value), window)
+    elif data.type == "created":
+        yield Sized(sum(data.num_blocks_per_cache_level[1:2]))
+    else:
         counts["unknown_events"] += 1
-    return Batch(events)
+
+
+def _salvage(payload: bytes) -> list[Event]:
+    """A store can be left out, but a block that was removed or moved must go."""
+    try:
+        data = read_json(payload, _Outline).data
+    except MalformedError:
+        return []
+    listed = data.get("block_hashes")
+    named = [data.get("block_hash"), *(listed if isinstance(listed, list) else ())]
+    return [Removed([_hash(each) for each in named if isinstance(each, int | str)], None)]
 
 
 def _hash(value: int | str) -> EngineHash:
@@ -124,10 +138,7 @@ def _stores(data: _Data, window: int | None) -> Iterator[Stored]:
 def _tokens(block: _Block) -> bytes:
     if block.mm_keys or any(token.token_extra_id for token in block.tokens):
         return pack_tokens([OPAQUE_TOKEN] * len(block.tokens))
-    try:
-        return pack_tokens([token.token_id for token in block.tokens])
-    except OverflowError as error:
-        raise MalformedError("a token id is out of range") from error
+    return token_array([token.token_id for token in block.tokens]).tobytes()
 
 
 class _CacheStats(msgspec.Struct, rename="camel"):
@@ -151,16 +162,32 @@ class _Iteration(msgspec.Struct, rename="camel"):
     inflight_batching_stats: _BatchStats | None = None
 
 
-class Trtllm(Adapter):
+class Trtllm(Dialect):
+    facts = TRTLLM
     events_hint = (
         "set kv_cache_config.event_buffer_max_size above 0 with enable_block_reuse on, "
         f"and let nothing else read {EVENTS_PATH}"
     )
     load_hint = "set enable_iter_perf_stats, and let nothing else read /metrics"
+    # /metrics waits two seconds for a pass, on the loop that also serves requests.
+    reading_stalls_when_idle = True
+    events_path = EVENTS_PATH
 
     def __init__(self) -> None:
         self._ranks: dict[int, RankReading] = {}
         self._block_size = 0
+
+    def split_polled(self, body: bytes) -> Iterator[tuple[int, int, bytes]]:
+        for raw in read_json(body, list[msgspec.Raw]):
+            payload = bytes(raw)
+            header = read_json(payload, _Header)
+            yield header.attention_dp_rank or 0, header.event_id, payload
+
+    def decode_polled(self, payload: bytes, counts: Counts) -> Batch:
+        try:
+            return Batch(list(_events(read_json(payload, _Event), counts)))
+        except MalformedError:
+            return Batch(_salvage(payload), unreadable=1)
 
     def read(self, pages: Pages) -> Reading:
         """The page has a record for each pass since the last read, so none means an idle rank."""

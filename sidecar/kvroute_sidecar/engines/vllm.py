@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from kvroute_common.wire import Load
+from kvroute_common.engines import VLLM
+from kvroute_common.wire import MEDIA_HASHES, Load
 from kvroute_sidecar.engines.base import (
-    Adapter,
+    Dialect,
     Pages,
     RankReading,
     Reading,
@@ -12,7 +13,9 @@ from kvroute_sidecar.engines.base import (
     count,
     share,
 )
+from kvroute_sidecar.engines.batches import decode_batch
 from kvroute_sidecar.engines.prometheus import START_TIME, Labels, SeriesPicker, number, rank_label
+from kvroute_sidecar.events import Batch, Cleared, Counts
 
 RUNNING = "vllm:num_requests_running"
 WAITING = "vllm:num_requests_waiting"
@@ -40,10 +43,17 @@ _SERIES = SeriesPicker(
 )
 
 
-class Vllm(Adapter):
+class Vllm(Dialect):
+    facts = VLLM
     adapter_routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
     events_hint = "start vLLM with --kv-events-config and prefix caching on"
     load_hint = "start vLLM without --disable-log-stats"
+    hash_scheme = MEDIA_HASHES
+    lists_all_ranks = True
+
+    def decode(self, payload: bytes, counts: Counts) -> Batch:
+        # Its offloading connector is reset apart from the device, and announces no reset.
+        return decode_batch(payload, counts, Cleared(keeps_lower_tiers=True))
 
     def read(self, pages: Pages) -> Reading:
         figures: defaultdict[int, dict[str, float]] = defaultdict(dict)
