@@ -28,6 +28,9 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Rollout
+      type: string
+      jsonPath: .status.conditions[?(@.type=="RolledOut")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -97,6 +100,13 @@ spec:
                     items:
                       type: string
                     description: More flags for `kvroute router`.
+                  shutdownDelaySeconds:
+                    description: How long a stopping router still accepts requests. A cloud balancer may
+                      need 120.
+                    type: integer
+                    minimum: 0
+                    maximum: 86400
+                    default: 5
                   resources:
                     type: object
                     properties:
@@ -118,7 +128,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                         description: As in a Pod.
-                    description: The router container's resources.
+                    description: The router container's. It requests a core and 256Mi.
                   service:
                     type: object
                     properties:
@@ -352,13 +362,30 @@ spec:
                     required:
                     - name
                     description: A kubernetes.io/tls Secret with a client certificate.
+                  tlsFirst:
+                    type: boolean
+                    description: 'For a server with `handshake_first`: start TLS before its greeting.'
                 required:
                 - url
                 description: An existing NATS, in place of the endpoint's own.
+              natsPodTemplate:
+                type: object
+                description: Merged over its own NATS's pod template, as in a RoutedModel.
+                x-kubernetes-preserve-unknown-fields: true
               networkPolicy:
                 description: Whether to make NetworkPolicies.
                 type: boolean
                 default: true
+              allowFrom:
+                type: object
+                properties:
+                  clients:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Who may reach the public port. The default is anyone, and [] no one.
+                description: Peers for those policies, written as in a NetworkPolicy's `from`.
             description: The routers, and the names that they add.
             default: {}
           status:
@@ -436,4 +463,6 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
             description: What the operator last saw.
+            default:
+              observedGeneration: -1
         description: One URL, and one set of routers, for many RoutedModels.

@@ -19,6 +19,16 @@ watchNamespace: ""
 # The operator's and the model's own always may.
 adminNamespaces: []
 
+# Leave every pod's user id to the cluster, as OpenShift demands. Engines then run without root.
+arbitraryUser: false
+
+# The service mesh that the models' pods are in: none, sidecar (Istio's or Linkerd's) or ambient.
+mesh: none
+
+# Roles that let each namespace's viewers, editors and admins do the same with kvroute's resources.
+# They are cluster-wide, so watchNamespace leaves them out.
+aggregateRoles: true
+
 monitoring:
   # These two need the Prometheus Operator's CRDs. Add Prometheus's namespace to adminNamespaces.
   podMonitor: false
@@ -37,7 +47,10 @@ resources:
     memory: 128Mi
   limits:
     memory: 512Mi
+# A NetworkPolicy that lets nothing reach the operator, and lets it out under a default deny.
+networkPolicy: false
 podAnnotations: {}
+podSecurityContext: {}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []

@@ -1,11 +1,12 @@
 """`kvroute operator`."""
 
 import re
+from typing import get_args
 
 import click
 
 from kvroute_common.serving import run_until_signalled
-from kvroute_operator.manifests.model import Settings
+from kvroute_operator.manifests.model import Mesh, Settings
 
 # What `make image` builds.
 DEFAULT_IMAGE = "localhost/kvroute:dev"
@@ -44,6 +45,17 @@ class ObjectName(click.ParamType[str]):
     help="Let this namespace's pods reach the models' admin and metrics ports. Repeatable.",
 )
 @click.option(
+    "--arbitrary-user",
+    is_flag=True,
+    help="Leave the pods' user id to the cluster, as OpenShift demands. Engines lose root too.",
+)
+@click.option(
+    "--mesh",
+    type=click.Choice(get_args(Mesh)),
+    default="none",
+    help="The kind of service mesh that the models' pods are in.",
+)
+@click.option(
     "--lease-namespace",
     type=ObjectName(),
     help="Where the leader's Lease is.  [default: --namespace, or default]",
@@ -69,6 +81,8 @@ def command(
     image_pull_secret: tuple[str, ...],
     namespace: str | None,
     admin_namespace: tuple[str, ...],
+    arbitrary_user: bool,
+    mesh: Mesh,
     lease_namespace: str | None,
     lease_name: str,
     resync_seconds: float,
@@ -86,7 +100,15 @@ def command(
     from kvroute_operator.runtime.app import Operator, Options
 
     options = Options(
-        Settings(image, nats_image, image_pull_policy, image_pull_secret, admin_namespace),
+        Settings(
+            image,
+            nats_image,
+            image_pull_policy,
+            image_pull_secret,
+            admin_namespace,
+            arbitrary_user,
+            mesh,
+        ),
         namespace=namespace,
         lease_namespace=lease_namespace or namespace or "default",
         lease_name=lease_name,

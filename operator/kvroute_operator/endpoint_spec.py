@@ -6,12 +6,14 @@ from msgspec import Meta, field
 
 from kvroute_operator.schema.fields import Fields, Rule, about, rules
 from kvroute_operator.spec import (
+    AllowFrom,
     ApiKeyRef,
     Gateway,
     ModelName,
     ModelVolume,
     NameRef,
     Nats,
+    Object,
     ObjectName,
     Router,
     Seconds,
@@ -65,4 +67,10 @@ class EndpointSpec(Fields, frozen=True):
     image_pull_secrets: Annotated[tuple[NameRef, ...] | None, about("For every pod.")] = None
     gateway: Annotated[Gateway | None, about("Puts the endpoint behind Gateways.")] = None
     nats: Annotated[Nats | None, about("An existing NATS, in place of the endpoint's own.")] = None
+    nats_pod_template: Annotated[
+        Object | None, about("Merged over its own NATS's pod template, as in a RoutedModel.")
+    ] = None
     network_policy: Annotated[bool, about("Whether to make NetworkPolicies.")] = True
+    allow_from: Annotated[
+        AllowFrom | None, about("Peers for those policies, written as in a NetworkPolicy's `from`.")
+    ] = None

@@ -1,7 +1,14 @@
 """Puts the user's settings over the operator's."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from types import MappingProxyType
 from typing import Any
+
+# Other spellings of flags, each with the usual one. Both have dashes for underscores.
+Aliases = Mapping[str, str]
+NO_ALIASES: Aliases = MappingProxyType({})
 
 _LIST_KEYS = {
     "containers": "name",
@@ -38,12 +45,34 @@ def _is_object_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _flag(argument: str) -> str:
-    return argument.partition("=")[0].replace("_", "-")
+def _flag(argument: str, aliases: Aliases) -> str:
+    spelled = argument.partition("=")[0].replace("_", "-")
+    return aliases.get(spelled, spelled)
 
 
-def merged_args(ours: Iterable[Sequence[str]], theirs: Sequence[str] | None) -> list[str]:
+def flag_value(
+    arguments: Sequence[str] | None, flag: str, aliases: Aliases = NO_ALIASES
+) -> str | None:
+    """What follows its last use, which means nothing for a switch. None if it is not there."""
+    found = None
+    for argument, following in zip_longest(arguments or (), (arguments or ())[1:], fillvalue=""):
+        if _flag(argument, aliases) == _flag(flag, aliases):
+            found = argument.partition("=")[2] if "=" in argument else following
+    return found
+
+
+def flag_count(
+    arguments: Sequence[str] | None, flag: str, aliases: Aliases = NO_ALIASES
+) -> int | None:
+    """None too for a value that is not a count: the program itself will refuse it."""
+    value = flag_value(arguments, flag, aliases) or ""
+    return int(value) if re.fullmatch("[0-9]{1,9}", value) else None
+
+
+def merged_args(
+    ours: Iterable[Sequence[str]], theirs: Sequence[str] | None, aliases: Aliases = NO_ALIASES
+) -> list[str]:
     """Each of `ours` is a flag and its values. It is left out if `theirs` names the same flag."""
-    named = {_flag(argument) for argument in theirs or ()}
-    kept = [argument for group in ours if _flag(group[0]) not in named for argument in group]
+    named = {_flag(argument, aliases) for argument in theirs or ()}
+    kept = [word for group in ours if _flag(group[0], aliases) not in named for word in group]
     return [*kept, *(theirs or ())]

@@ -12,7 +12,7 @@ from kvroute_operator.schema.fields import Fields, Rule, about, rules
 
 Object = dict[str, Any]
 EngineName = Literal["vllm", "sglang", "trtllm", "mocker"]
-Policy = Literal["kv", "overlap", "blocks", "least-loaded", "round-robin", "random"]
+Policy = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_][-A-Za-z0-9_.:]*$")]
 
 # These go into argument lists, where a leading dash or the kubelet's $(VAR) would not stay text.
 Source = Annotated[str, Meta(pattern=r"^[A-Za-z0-9/_][A-Za-z0-9/._:@+-]*$", max_length=512)]
@@ -24,6 +24,10 @@ Count = Annotated[int, Meta(ge=0, le=10_000)]
 Positive = Annotated[int, Meta(ge=1, le=100_000_000)]
 Seconds = Annotated[int, Meta(ge=0, le=86_400)]
 Share = Annotated[float, Meta(ge=0.01, le=1)]
+
+
+class InvalidSpecError(Exception):
+    """Fields that the API server accepts one by one contradict each other."""
 
 
 class NameRef(Fields, frozen=True):
@@ -53,6 +57,17 @@ class ModelVolume(Fields, frozen=True):
         about("The model's folder on the claim. The default is its root."),
         rules(Rule("!('..' in self.split('/'))", "must not leave the claim")),
     ] = ""
+
+
+class CacheVolume(Fields, frozen=True):
+    claim_name: Annotated[ObjectName, about("A PersistentVolumeClaim that every worker can write.")]
+
+
+class Rdma(Fields, frozen=True):
+    resource: Annotated[
+        str, Meta(min_length=1), about("The device plugin's resource, such as `rdma/ib`.")
+    ]
+    count: Annotated[int, Meta(ge=1, le=1024), about("Devices per pod.")] = 1
 
 
 class EnvVar(Fields, frozen=True):
@@ -127,14 +142,28 @@ class EnginePod(Fields, frozen=True):
         Annotated[int, Meta(ge=0, le=128)] | None,
         about(
             "GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. "
-            "The default is one per rank, or none for the mocker."
+            "The default is the limit in `resources`, or what the parallelism in `args` needs, "
+            "or one per rank; the mocker has none."
         ),
     ] = None
     data_parallel: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
         about("Data-parallel ranks per pod. The default is 1."),
     ] = None
-    resources: Annotated[Resources | None, about("The engine container's resources.")] = None
+    host_cache: Annotated[
+        str | int | None,
+        about(
+            "Host memory per pod, such as `200Gi`, that keeps KV cache which no longer fits "
+            "the GPUs. It is added to the default memory request."
+        ),
+    ] = None
+    rdma: Annotated[
+        Rdma | None, about("RDMA devices, and the right to lock memory, for traffic between pods.")
+    ] = None
+    resources: Annotated[
+        Resources | None,
+        about("The engine container's. It requests a core and 8Gi per GPU, and one core more."),
+    ] = None
     engine_config: Annotated[
         Object | None, about("TensorRT-LLM only: merged over its YAML options.")
     ] = None
@@ -156,6 +185,17 @@ class Worker(EnginePod, frozen=True):
     startup_seconds: Annotated[
         Seconds, about("How long an engine may take to load before it is restarted.")
     ] = 1800
+    cache_volume: Annotated[
+        CacheVolume | None,
+        about("Keeps downloaded weights and compiled kernels beyond a pod's life."),
+    ] = None
+    store_responses: Annotated[
+        bool | None,
+        about(
+            "Makes vLLM or SGLang keep responses, for `previous_response_id`. "
+            "Neither ever frees that memory."
+        ),
+    ] = None
 
 
 class Prefill(EnginePod, frozen=True):
@@ -177,7 +217,13 @@ class Service(Fields, frozen=True):
 
 class Router(Fields, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=100), about("Router pods.")] = 2
-    policy: Annotated[Policy, about("How a worker is chosen.")] = "kv"
+    policy: Annotated[
+        Policy,
+        about(
+            "How a worker is chosen: `kv`, `overlap`, `blocks`, `least-loaded`, `round-robin`, "
+            "`random`, or a plug-in in the routers' image."
+        ),
+    ] = "kv"
     args: Annotated[tuple[str, ...] | None, about("More flags for `kvroute router`.")] = None
     hold_seconds: Annotated[
         Seconds | None,
@@ -186,7 +232,13 @@ class Router(Fields, frozen=True):
             "The default is 600 with `minReplicas: 0`, and otherwise 0."
         ),
     ] = None
-    resources: Annotated[Resources | None, about("The router container's resources.")] = None
+    shutdown_delay_seconds: Annotated[
+        Seconds,
+        about("How long a stopping router still accepts requests. A cloud balancer may need 120."),
+    ] = 5
+    resources: Annotated[
+        Resources | None, about("The router container's. It requests a core and 256Mi.")
+    ] = None
     service: Annotated[Service, about("The public Service.")] = field(default_factory=Service)
     api_key_secret_ref: Annotated[
         ApiKeyRef | None, about("Keys that clients must send, one a line. Reloaded on change.")
@@ -230,6 +282,21 @@ class Nats(Fields, frozen=True):
     tls_secret_ref: Annotated[
         NameRef | None, about("A kubernetes.io/tls Secret with a client certificate.")
     ] = None
+    tls_first: Annotated[
+        bool | None, about("For a server with `handshake_first`: start TLS before its greeting.")
+    ] = None
+
+
+Peers = tuple[Object, ...]
+
+
+class AllowFrom(Fields, frozen=True):
+    clients: Annotated[
+        Peers | None, about("Who may reach the public port. The default is anyone, and [] no one.")
+    ] = None
+    engines: Annotated[
+        Peers | None, about("Who may reach the engines' port beside the routers, as Prometheus.")
+    ] = None
 
 
 class ParentRef(Fields, frozen=True):
@@ -270,6 +337,9 @@ class Spec(Fields, frozen=True):
         "vllm"
     )
     replicas: Annotated[Count, about("Workers. With `autoscaling`, the number to start with.")] = 1
+    revision: Annotated[
+        Source | None, about("The model's branch, tag or commit, for engines and routers.")
+    ] = None
     served_model_name: Annotated[
         ModelName | None, about("What clients send as `model`. The default is `model`.")
     ] = None
@@ -306,7 +376,13 @@ class Spec(Fields, frozen=True):
     autoscaling: Annotated[Autoscaling | None, about("Scales the main pool."), BOUNDS] = None
     rollout: Annotated[Rollout, about("How workers are replaced.")] = field(default_factory=Rollout)
     nats: Annotated[Nats | None, about("An existing NATS, in place of the model's own.")] = None
+    nats_pod_template: Annotated[
+        Object | None, about(f"For the model's own NATS. {POD_TEMPLATE} It has `nats`.")
+    ] = None
     network_policy: Annotated[bool, about("Whether to make NetworkPolicies.")] = True
+    allow_from: Annotated[
+        AllowFrom | None, about("Peers for those policies, written as in a NetworkPolicy's `from`.")
+    ] = None
     endpoint: Annotated[
         ObjectName | None,
         about(

@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import binascii
+import contextlib
 import json
 import logging
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -102,16 +104,18 @@ async def test_a_password_logs_in_and_is_never_logged(processes, start_bus, capl
     assert "s3cret" not in caplog.text
 
 
-async def test_tls_checks_both_sides(processes, start_bus, tmp_path, caplog):
-    def certificate(name):
-        files = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
-        options = f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
-        arguments = [*command.split(), *options.split(), "-out", files[0], "-keyout", files[1]]
-        subprocess.run(arguments, check=True, capture_output=True)
-        return files
+def certificate(folder, name):
+    files = folder / f"{name}.pem", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    options = f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    arguments = [*command.split(), *options.split(), "-out", files[0], "-keyout", files[1]]
+    subprocess.run(arguments, check=True, capture_output=True)
+    return files
 
-    (server_pem, server_key), (client_pem, client_key) = map(certificate, ("server", "client"))
+
+async def test_tls_checks_both_sides(processes, start_bus, tmp_path, caplog):
+    server_pem, server_key = certificate(tmp_path, "server")
+    client_pem, client_key = certificate(tmp_path, "client")
     server = processes.nats(
         "--tlsverify", "--tlscert", server_pem, "--tlskey", server_key, "--tlscacert", client_pem
     )
@@ -120,6 +124,28 @@ async def test_tls_checks_both_sides(processes, start_bus, tmp_path, caplog):
     distrustful = await start_bus(server.url, ca=client_pem, **ours)
     await until(lambda: "certificate verify failed" in caplog.text, "the cause in the log")
     assert not distrustful.connected
+
+
+async def test_a_server_that_waits_for_the_handshake(processes, start_bus, tmp_path):
+    """Debian's server is too old for `handshake_first`, so a TLS front stands before it."""
+    pem, key = certificate(tmp_path, "server")
+    context, port = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), processes.nats().port
+    context.load_cert_chain(pem, key)
+
+    async def pipe(reader, writer):
+        with contextlib.closing(writer):
+            while data := await reader.read(65_536):
+                writer.write(data)
+
+    async def relay(reader, writer):
+        answers, requests = await asyncio.open_connection("127.0.0.1", port)
+        greeting = await answers.readline()
+        writer.write(greeting.replace(b"{", b'{"tls_required":true,', 1))
+        await asyncio.gather(pipe(reader, requests), pipe(answers, writer), return_exceptions=True)
+
+    with contextlib.closing(await asyncio.start_server(relay, "127.0.0.1", ssl=context)) as front:
+        url = f"tls://127.0.0.1:{front.sockets[0].getsockname()[1]}"
+        await answers(await start_bus(url, ca=pem, tls_first=True))
 
 
 async def test_tls_that_was_asked_for_is_never_done_without(processes, start_bus, caplog):

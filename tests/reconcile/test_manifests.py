@@ -19,20 +19,21 @@ from kvroute_operator.manifests.model import child_name, label_value
 from kvroute_operator.merge import merged
 from kvroute_operator.schema.files import generated_files
 from support.processes import free_port
-from support.routed_models import SETTINGS, Cluster, containers, manifests, model, pod_spec
+from support.routed_models import (
+    SETTINGS,
+    Cluster,
+    containers,
+    env,
+    manifests,
+    model,
+    pod_spec,
+    value,
+)
 from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 SECRET = {"name": "secret"}
 WORKER = "Deployment", "qwen-worker"
-
-
-def value(container, flag):
-    return container["args"][container["args"].index(flag) + 1]
-
-
-def env(container):
-    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
 @pytest.mark.parametrize("path", generated_files())
@@ -60,10 +61,10 @@ def test_our_commands_have_every_flag_and_variable_that_their_pods_get(part, dia
         engine="mocker",
         adapters=[{"name": "sql", "path": "/models/sql"}],
         chatTemplate="{{ messages }}",
-        worker={"args": [f"--engine={dialect}"], "apiKeySecretRef": SECRET},
+        worker={"args": [f"--engine={dialect}"], "apiKeySecretRef": SECRET, "hostCache": "1Gi"},
         router={"apiKeySecretRef": SECRET, "tlsSecretRef": SECRET},
         prefill={},
-        nats={"url": "tls://bus:4222", **bus},
+        nats={"url": "tls://bus:4222", "tlsFirst": True, **bus},
     )
     for container in containers(routed, part).values():
         command = load_command(container["command"][1])
@@ -90,8 +91,8 @@ def test_engine_and_sidecar_meet_on_loopback(engine, tensor_flag, data_flag):
     assert events["replay_endpoint"] == value(pod["sidecar"], "--replay")
     assert value(pod["engine"], tensor_flag) == "4"
     assert value(pod["engine"], data_flag) == value(pod["sidecar"], "--dp-size") == "2"
-    assert pod["engine"]["resources"] == {"limits": {"nvidia.com/gpu": 8}}
-    assert "readinessProbe" not in pod["sidecar"]
+    assert pod["engine"]["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert not [field for field in pod["sidecar"] if field.endswith("Probe")]
 
 
 def test_trtllm_gets_its_options_as_a_file():

@@ -22,6 +22,29 @@ def state(status, kind):
     return status.condition(kind).status, status.condition(kind).reason
 
 
+def kstatus(status):
+    """As Flux reads it."""
+    holding = {each.type for each in status.conditions if each.status == "True"}
+    if {"Reconciling", "Stalled"} & holding:
+        return "InProgress" if "Reconciling" in holding else "Failed"
+    return "Current" if "Ready" in holding else "InProgress"
+
+
+def test_gitops_tools_can_tell_a_rollout_from_a_stall_and_from_rest():
+    cluster = Cluster(replicas=2).roll_out(*EVERYTHING)
+    tell(cluster, [0, 0])
+    serving = reported(cluster)
+    assert kstatus(serving) == "Current"
+    cluster.roll_out("worker", replicas=3, updatedReplicas=1)
+    assert kstatus(reported(cluster, serving)) == "InProgress"
+    cluster.roll_out("worker", replicas=3, updatedReplicas=1, conditions=OVERDUE)
+    stalled = reported(cluster, serving)
+    assert (kstatus(stalled), state(stalled, "Ready")) == ("Failed", ("True", "Serving"))
+    assert [event.reason for event in events(serving, stalled)] == ["Stalled"]
+    cluster.reconcile(replicas=0)
+    assert kstatus(reported(cluster.roll_out("worker"), stalled)) == "Current"
+
+
 def tell(cluster, hits, **figures):
     """Both routers report workers with these unique hits."""
     workers = tuple(

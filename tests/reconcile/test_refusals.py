@@ -37,11 +37,12 @@ class EmptyServer(Api):
         return body | {"metadata": added | body["metadata"]}
 
 
-async def statuses_after(error):
+async def statuses_after(error, **spec):
     """Reconciles a new model whose routers' Deployment meets `error`."""
     api, store = EmptyServer("/deployments/qwen-router", error), Store()
     metadata = {"namespace": "team", "name": "qwen", "uid": "u", "generation": 1}
-    store.put(MODEL, {"metadata": metadata | {"resourceVersion": "1"}, "spec": {"model": "m"}})
+    spec = {"model": "m", **spec}
+    store.put(MODEL, {"metadata": metadata | {"resourceVersion": "1"}, "spec": spec})
     reconciler = Reconciler(api, store, Poller(api, store, lambda key: None), SETTINGS)
     assert not await reconciler.reconcile(KEY)
     return api.statuses
@@ -52,6 +53,15 @@ async def test_a_refused_child_is_named_in_the_status(error):
     (status,) = await statuses_after(error)
     ready = status["conditions"][0]
     assert (ready["reason"], ready["message"]) == ("ApplyFailed", str(error))
+
+
+async def test_a_spec_that_contradicts_itself_is_named_in_the_status():
+    (status,) = await statuses_after(None, worker={"gpus": 2, "args": ["-tp", "4"]})
+    holding = {
+        each["type"]: each["reason"] for each in status["conditions"] if each["status"] == "True"
+    }
+    assert holding == {"Stalled": "InvalidSpec"}
+    assert "has 2 GPUs, but its parallelism needs 4" in status["conditions"][0]["message"]
 
 
 async def test_a_refusal_keeps_the_password_that_the_workers_were_given():

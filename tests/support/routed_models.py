@@ -29,6 +29,14 @@ def containers(routed, part):
     return {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
 
 
+def value(container, flag):
+    return container["args"][container["args"].index(flag) + 1]
+
+
+def env(container):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
+
+
 class Cluster:
     """A model's children and pods. A test changes them as controllers and kubelets would."""
 

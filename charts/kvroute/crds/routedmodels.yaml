@@ -38,6 +38,12 @@ spec:
     - name: Hit rate
       type: string
       jsonPath: .status.hitRate
+    - name: Rollout
+      type: string
+      jsonPath: .status.conditions[?(@.type=="RolledOut")].reason
+    - name: Routing
+      type: string
+      jsonPath: .status.conditions[?(@.type=="CacheRouting")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -68,6 +74,11 @@ spec:
                 minimum: 0
                 maximum: 10000
                 default: 1
+              revision:
+                type: string
+                maxLength: 512
+                pattern: ^[A-Za-z0-9/_][A-Za-z0-9/._:@+-]*$
+                description: The model's branch, tag or commit, for engines and routers.
               servedModelName:
                 type: string
                 maxLength: 256
@@ -199,12 +210,38 @@ spec:
                     minimum: 0
                     maximum: 128
                     description: GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. The default
-                      is one per rank, or none for the mocker.
+                      is the limit in `resources`, or what the parallelism in `args` needs, or one per
+                      rank; the mocker has none.
                   dataParallel:
                     type: integer
                     minimum: 1
                     maximum: 64
                     description: Data-parallel ranks per pod. The default is 1.
+                  hostCache:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    x-kubernetes-int-or-string: true
+                    pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                    description: Host memory per pod, such as `200Gi`, that keeps KV cache which no longer
+                      fits the GPUs. It is added to the default memory request.
+                    default: null
+                  rdma:
+                    type: object
+                    properties:
+                      resource:
+                        description: The device plugin's resource, such as `rdma/ib`.
+                        type: string
+                        minLength: 1
+                      count:
+                        description: Devices per pod.
+                        type: integer
+                        minimum: 1
+                        maximum: 1024
+                        default: 1
+                    required:
+                    - resource
+                    description: RDMA devices, and the right to lock memory, for traffic between pods.
                   resources:
                     type: object
                     properties:
@@ -226,7 +263,8 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                         description: As in a Pod.
-                    description: The engine container's resources.
+                    description: The engine container's. It requests a core and 8Gi per GPU, and one core
+                      more.
                   engineConfig:
                     type: object
                     description: 'TensorRT-LLM only: merged over its YAML options.'
@@ -271,6 +309,21 @@ spec:
                     minimum: 0
                     maximum: 86400
                     default: 1800
+                  cacheVolume:
+                    type: object
+                    properties:
+                      claimName:
+                        description: A PersistentVolumeClaim that every worker can write.
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    required:
+                    - claimName
+                    description: Keeps downloaded weights and compiled kernels beyond a pod's life.
+                  storeResponses:
+                    type: boolean
+                    description: Makes vLLM or SGLang keep responses, for `previous_response_id`. Neither
+                      ever frees that memory.
                 description: The main pool's pods.
                 default: {}
               router:
@@ -283,16 +336,11 @@ spec:
                     maximum: 100
                     default: 2
                   policy:
-                    description: How a worker is chosen.
-                    enum:
-                    - blocks
-                    - kv
-                    - least-loaded
-                    - overlap
-                    - random
-                    - round-robin
-                    default: kv
+                    description: 'How a worker is chosen: `kv`, `overlap`, `blocks`, `least-loaded`, `round-robin`,
+                      `random`, or a plug-in in the routers'' image.'
                     type: string
+                    pattern: ^[A-Za-z0-9_][-A-Za-z0-9_.:]*$
+                    default: kv
                   args:
                     type: array
                     items:
@@ -304,6 +352,13 @@ spec:
                     maximum: 86400
                     description: 'How long a request waits while there is no worker. The default is 600
                       with `minReplicas: 0`, and otherwise 0.'
+                  shutdownDelaySeconds:
+                    description: How long a stopping router still accepts requests. A cloud balancer may
+                      need 120.
+                    type: integer
+                    minimum: 0
+                    maximum: 86400
+                    default: 5
                   resources:
                     type: object
                     properties:
@@ -325,7 +380,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                         description: As in a Pod.
-                    description: The router container's resources.
+                    description: The router container's. It requests a core and 256Mi.
                   service:
                     type: object
                     properties:
@@ -427,12 +482,38 @@ spec:
                     minimum: 0
                     maximum: 128
                     description: GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. The default
-                      is one per rank, or none for the mocker.
+                      is the limit in `resources`, or what the parallelism in `args` needs, or one per
+                      rank; the mocker has none.
                   dataParallel:
                     type: integer
                     minimum: 1
                     maximum: 64
                     description: Data-parallel ranks per pod. The default is 1.
+                  hostCache:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    x-kubernetes-int-or-string: true
+                    pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                    description: Host memory per pod, such as `200Gi`, that keeps KV cache which no longer
+                      fits the GPUs. It is added to the default memory request.
+                    default: null
+                  rdma:
+                    type: object
+                    properties:
+                      resource:
+                        description: The device plugin's resource, such as `rdma/ib`.
+                        type: string
+                        minLength: 1
+                      count:
+                        description: Devices per pod.
+                        type: integer
+                        minimum: 1
+                        maximum: 1024
+                        default: 1
+                    required:
+                    - resource
+                    description: RDMA devices, and the right to lock memory, for traffic between pods.
                   resources:
                     type: object
                     properties:
@@ -454,7 +535,8 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                         description: As in a Pod.
-                    description: The engine container's resources.
+                    description: The engine container's. It requests a core and 8Gi per GPU, and one core
+                      more.
                   engineConfig:
                     type: object
                     description: 'TensorRT-LLM only: merged over its YAML options.'
@@ -691,13 +773,38 @@ spec:
                     required:
                     - name
                     description: A kubernetes.io/tls Secret with a client certificate.
+                  tlsFirst:
+                    type: boolean
+                    description: 'For a server with `handshake_first`: start TLS before its greeting.'
                 required:
                 - url
                 description: An existing NATS, in place of the model's own.
+              natsPodTemplate:
+                type: object
+                description: For the model's own NATS. Merged over the generated pod template. Containers,
+                  env, ports and volumes merge by name, and mounts by path; other lists are replaced.
+                  It has `nats`.
+                x-kubernetes-preserve-unknown-fields: true
               networkPolicy:
                 description: Whether to make NetworkPolicies.
                 type: boolean
                 default: true
+              allowFrom:
+                type: object
+                properties:
+                  clients:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Who may reach the public port. The default is anyone, and [] no one.
+                  engines:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Who may reach the engines' port beside the routers, as Prometheus.
+                description: Peers for those policies, written as in a NetworkPolicy's `from`.
               endpoint:
                 type: string
                 maxLength: 253
@@ -800,6 +907,10 @@ spec:
                 1]'
               message: has no effect under autoscaling; change autoscaling.minReplicas
               fieldPath: .replicas
+            - rule: self.engine != 'sglang' || !has(self.prefill) || !has(self.worker.storeResponses)
+                || !self.worker.storeResponses
+              message: is not supported on sglang with a prefill pool
+              fieldPath: .worker.storeResponses
             - rule: self.engine != 'trtllm' || !(has(self.adapters) && size(self.adapters) > 0)
               message: is not supported on trtllm
               fieldPath: .adapters
@@ -949,6 +1060,8 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
             description: What the operator last saw.
+            default:
+              observedGeneration: -1
         required:
         - spec
         description: A model served by engines behind cache-aware routers.

@@ -11,8 +11,9 @@ spec:
     metadata:
       labels:
         {{- include "kvroute.labels" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
+      {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
@@ -23,6 +24,9 @@ spec:
       {{- with get $.Values $field }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
+      {{- end }}
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{ toJson . }}
       {{- end }}
       containers:
         - name: operator
@@ -41,6 +45,12 @@ spec:
             {{- end }}
             {{- range prepend .Values.adminNamespaces .Release.Namespace }}
             - --admin-namespace={{ . }}
+            {{- end }}
+            {{- if .Values.arbitraryUser }}
+            - --arbitrary-user
+            {{- end }}
+            {{- with .Values.mesh }}
+            - --mesh={{ . }}
             {{- end }}
             - --lease-namespace={{ .Release.Namespace }}
             - --lease-name={{ include "kvroute.name" . }}
@@ -68,8 +78,10 @@ spec:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
             runAsNonRoot: true
+            {{- if not .Values.arbitraryUser }}
             runAsUser: 10001
             runAsGroup: 10001
+            {{- end }}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
@@ -78,3 +90,21 @@ spec:
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: tmp, emptyDir: {}}
+{{- if .Values.networkPolicy }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvroute.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "kvroute.selector" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  {{- if eq (.Values.mesh | toString) "ambient" }}
+  # The kubelet's probes.
+  ingress: [{from: [{ipBlock: {cidr: 169.254.7.127/32}}]}]
+  {{- end }}
+  # The API server's address and port differ from cluster to cluster.
+  egress: [{}]
+{{- end }}

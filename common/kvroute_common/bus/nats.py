@@ -168,6 +168,7 @@ class NatsBus:
                 token=None if server.password else server.user,
                 user_credentials=credentials and RawCredentials(read_credentials(credentials)),
                 tls=self._security.tls_context(),
+                tls_handshake_first=self._security.tls_first,
                 error_cb=self._on_error,
                 closed_cb=on_closed,
                 allow_reconnect=False,

@@ -24,6 +24,7 @@ _OPTIONS = (
     click.option("--nats-ca", type=_FILE, help="CA certificate of NATS. Makes TLS required."),
     click.option("--nats-cert", type=_FILE, help="Client certificate for NATS."),
     click.option("--nats-key", type=_FILE, help="Key of --nats-cert, if not in the same file."),
+    click.option("--nats-tls-first", is_flag=True, help="For a NATS with handshake_first set."),
 )
 
 
@@ -40,9 +41,10 @@ def nats_options(command: Callable[..., None]) -> Callable[..., None]:
         nats_ca: Path | None,
         nats_cert: Path | None,
         nats_key: Path | None,
+        nats_tls_first: bool,
         **others: Any,
     ) -> None:
-        security = Security(nats_creds, nats_ca, nats_cert, nats_key)
+        security = Security(nats_creds, nats_ca, nats_cert, nats_key, nats_tls_first)
         security.check()
         bus = NatsBus(parse_servers(nats, nats_user, nats_password), security)
         command(*arguments, bus=bus, **others)

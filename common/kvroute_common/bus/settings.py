@@ -76,6 +76,8 @@ class Security:
     ca: Path | None = None
     certificate: Path | None = None
     key: Path | None = None
+    # The server waits for the TLS handshake before it says anything.
+    tls_first: bool = False
 
     def check(self) -> None:
         if self.key and not self.certificate:
@@ -85,7 +87,7 @@ class Security:
         self.tls_context()
 
     def tls_context(self) -> ssl.SSLContext | None:
-        if not self.ca and not self.certificate:
+        if not (self.ca or self.certificate or self.tls_first):
             return None
         try:
             context = ssl.create_default_context(cafile=self.ca)

@@ -11,7 +11,6 @@ from kvroute_operator.engines.base import (
     Launcher,
     flags,
     model_source,
-    ranks,
     served_name,
     template_files,
     template_path,
@@ -35,7 +34,6 @@ __all__ = [
     "Launcher",
     "flags",
     "model_source",
-    "ranks",
     "served_name",
     "template_files",
     "template_path",
@@ -60,6 +58,10 @@ def dialect(spec: Spec) -> Engine:
 
 def tokenizer_source(spec: Spec) -> str:
     return launcher(spec).tokenizer
+
+
+def ranks(spec: Spec) -> int:
+    return launcher(spec).ranks
 
 
 def gpus(spec: Spec) -> int:

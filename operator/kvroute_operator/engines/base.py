@@ -2,13 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import ClassVar, NamedTuple
 
 from kvroute_common.engines import EngineFacts
 from kvroute_common.wire import Role
-from kvroute_operator.merge import merged_args
+from kvroute_operator.merge import NO_ALIASES, Aliases, flag_count, flag_value, merged_args
+from kvroute_operator.quantities import MIB, amount
 from kvroute_operator.schema.fields import Rule
 from kvroute_operator.spec import Spec
 
@@ -49,6 +51,15 @@ class Launch:
     ports: dict[str, int] = field(default_factory=dict)
 
 
+class Sizes(NamedTuple):
+    """A worker's parallelism, as far as the user's own engine options set it."""
+
+    tensor: int | None = None
+    data: int | None = None
+    # The product of the kinds that the operator never sets, such as pipeline parallelism.
+    others: int = 1
+
+
 def served_name(spec: Spec) -> str:
     return spec.served_model_name or spec.model
 
@@ -57,10 +68,6 @@ def model_source(spec: Spec) -> str:
     if spec.model_volume:
         return str(PurePosixPath(MODELS_DIR, spec.model_volume.path.lstrip("/")))
     return spec.model
-
-
-def ranks(spec: Spec) -> int:
-    return spec.worker.data_parallel or 1
 
 
 def template_files(spec: Spec) -> dict[str, str]:
@@ -96,6 +103,7 @@ class Launcher(ABC):
     image: ClassVar[str | None]
     # What the API server refuses on this engine's account.
     rules: ClassVar[tuple[Rule, ...]] = ()
+    aliases: ClassVar[Aliases] = NO_ALIASES
 
     @property
     @abstractmethod
@@ -110,16 +118,88 @@ class Launcher(ABC):
         return self.spec.tokenizer or model_source(self.spec)
 
     @property
-    def gpus(self) -> int:
-        given = self.spec.worker.gpus
-        return self._default_gpus() if given is None else given
+    def revision(self) -> str | None:
+        """The model's, on the hub."""
+        return self._given("--revision") or self.spec.revision
 
-    def _default_gpus(self) -> int:
-        return ranks(self.spec)
+    @property
+    def tokenizer_revision(self) -> str | None:
+        return self.revision if self.tokenizer == self.spec.model else None
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.image is None
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @property
+    def ranks(self) -> int:
+        """Data-parallel ranks, each with a cache of its own."""
+        return self.sizes.data or self.spec.worker.data_parallel or 1
+
+    @property
+    def _gpus_per_tensor_rank(self) -> int:
+        return self.ranks * self.sizes.others
+
+    @property
+    def _gpu_limit(self) -> int | None:
+        resources = self.spec.worker.resources
+        stated = {**(resources.requests or {}), **(resources.limits or {})} if resources else {}
+        name = self.spec.worker.gpu_resource
+        return int(amount(stated[name])) if name in stated else None
+
+    @property
+    def gpus(self) -> int:
+        """In each pod."""
+        for stated in (self.spec.worker.gpus, self._gpu_limit):
+            if stated is not None:
+                return stated
+        needed = (self.sizes.tensor or self._least_tensor_parallel) * self._gpus_per_tensor_rank
+        return 0 if self.is_simulated else needed
+
+    @property
+    def _least_tensor_parallel(self) -> int:
+        return 1
 
     @property
     def tensor_parallel(self) -> int:
-        return max(1, self.gpus // ranks(self.spec))
+        fitting = self.gpus // self._gpus_per_tensor_rank
+        return self.sizes.tensor or max(self._least_tensor_parallel, fitting)
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """In each pod."""
+        return int(amount(self.spec.worker.host_cache))
+
+    def conflicts(self) -> Iterator[str]:
+        """What would waste GPUs, crash the engine or be silently ignored."""
+        worker, limit = self.spec.worker, self._gpu_limit
+        if limit is not None and limit != self.gpus:
+            yield f"gpus is {self.gpus}, but resources has {limit} of {worker.gpu_resource}"
+        if worker.data_parallel not in (None, self.ranks):
+            yield f"dataParallel is {worker.data_parallel}, but args has {self.ranks} ranks"
+        used = self.tensor_parallel * self._gpus_per_tensor_rank
+        # With no GPUs the engine runs on CPUs, or gets its devices in some other way.
+        if self.gpus and used != self.gpus:
+            yield f"a worker has {self.gpus} GPUs, but its parallelism needs {used}"
+        if self.host_cache_bytes and self.host_cache_bytes < MIB:
+            yield f"hostCache is {self.host_cache_bytes} bytes: give it a unit, as in 200Gi"
+
+    def _given(self, flag: str) -> str | None:
+        return flag_value(self.spec.worker.args, flag, self.aliases)
+
+    def _count(self, flag: str) -> int | None:
+        return flag_count(self.spec.worker.args, flag, self.aliases)
+
+    def _with_given(self, ours: Flags) -> list[str]:
+        return merged_args(ours, self.spec.worker.args, self.aliases)
+
+    def _beside_host_cache(self, *others: str) -> Iterator[str]:
+        for flag in others:
+            if self.host_cache_bytes and self._given(flag) is not None:
+                yield f"{flag} in args would override hostCache: remove one of them"
 
     def sidecar_args(self) -> list[str]:
         """The flags of `kvroute sidecar` that match `launch`."""
@@ -129,7 +209,7 @@ class Launcher(ABC):
                 "--engine-url": f"http://127.0.0.1:{self.at.port}",
                 "--events-bind": self.facts.publishes_events and self.at.events,
                 "--replay": self.facts.publishes_events and self.at.replay,
-                "--dp-size": ranks(self.spec),
+                "--dp-size": self.ranks,
                 "--role": self.role,
             }
         )
@@ -138,9 +218,7 @@ class Launcher(ABC):
     @property
     def loads_adapters(self) -> bool:
         """Whether the sidecar loads them. With several ranks, they can only be given at start."""
-        return (
-            self.spec.adapters is not None and ranks(self.spec) == 1 and self.facts.loads_adapters
-        )
+        return self.spec.adapters is not None and self.ranks == 1 and self.facts.loads_adapters
 
     def _adapters(self, flag: str, limits: dict[str, object]) -> Flags:
         enabled = flags({"--enable-lora": True, "--max-lora-rank": MAX_ADAPTER_RANK, **limits})

@@ -1,17 +1,21 @@
 """The simulated engine."""
 
+from collections.abc import Iterator
+
 from kvroute_common.engines import DEFAULT_ENGINE, ENGINES, EngineFacts
 from kvroute_operator.engines.base import (
     Launch,
     Launcher,
+    Sizes,
     flags,
-    ranks,
     served_name,
     template_files,
     template_path,
 )
 from kvroute_operator.engines.sglang import BOOTSTRAP_PORT
-from kvroute_operator.merge import merged_args
+
+# Those of the model that it simulates, Llama 3.1 8B.
+KV_BYTES_PER_TOKEN = 131_072
 
 
 class Mocker(Launcher):
@@ -20,9 +24,7 @@ class Mocker(Launcher):
     @property
     def facts(self) -> EngineFacts:
         """It is chosen by `--engine` in the mocker's arguments."""
-        words = [word for each in self.spec.worker.args or () for word in each.split("=", 1)]
-        named = [words[i + 1] for i, word in enumerate(words[:-1]) if word == "--engine"]
-        known = (facts for facts in ENGINES.values() if facts.name in named[-1:])
+        known = (facts for facts in ENGINES.values() if facts.name == self._given("--engine"))
         return next(known, ENGINES[DEFAULT_ENGINE])
 
     @property
@@ -32,13 +34,19 @@ class Mocker(Launcher):
     @property
     def loads_adapters(self) -> bool:
         """Being able to costs a mocker nothing, so even its first adapter needs no restart."""
-        return ranks(self.spec) == 1 and self.facts.loads_adapters
+        return self.ranks == 1 and self.facts.loads_adapters
 
-    def _default_gpus(self) -> int:
-        return 0
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(data=self._count("--dp-size"))
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        yield from self._beside_host_cache("--host-cache-tokens")
 
     def launch(self) -> Launch:
         spec, publishes = self.spec, self.facts.publishes_events
+        host_tokens = self.host_cache_bytes // self.ranks // KV_BYTES_PER_TOKEN
         ours = flags(
             {
                 "--model": served_name(spec),
@@ -46,7 +54,8 @@ class Mocker(Launcher):
                 "--port": self.at.port,
                 "--tokenizer": self.tokenizer,
                 "--chat-template": template_path(spec, self.at),
-                "--dp-size": ranks(spec),
+                "--dp-size": self.ranks,
+                "--host-cache-tokens": host_tokens or None,
                 "--role": self.role,
                 "--events": publishes and self.at.events,
                 "--events-connect": publishes,
@@ -59,7 +68,7 @@ class Mocker(Launcher):
             ours += [("--adapter", adapter.name) for adapter in spec.adapters or ()]
         return Launch(
             ["kvroute", "mocker"],
-            merged_args(ours, spec.worker.args),
+            self._with_given(ours),
             {"KVROUTE_API_KEY": "$(ENGINE_API_KEY)"} if spec.worker.api_key_secret_ref else {},
             template_files(spec),
             {"bootstrap": BOOTSTRAP_PORT} if self.role == "prefill" else {},

@@ -1,9 +1,12 @@
 """TensorRT-LLM."""
 
+from types import MappingProxyType
+
 from kvroute_common.engines import TRTLLM, EngineFacts
 from kvroute_operator.engines.base import (
     Launch,
     Launcher,
+    Sizes,
     compact,
     flags,
     model_source,
@@ -11,7 +14,7 @@ from kvroute_operator.engines.base import (
     template_files,
     template_path,
 )
-from kvroute_operator.merge import merged, merged_args
+from kvroute_operator.merge import merged
 from kvroute_operator.schema.fields import Rule
 
 TRTLLM_OPTIONS_FILE = "trtllm.yaml"
@@ -43,15 +46,43 @@ class Trtllm(Launcher):
         ),
     )
 
+    aliases = MappingProxyType(
+        {
+            "--tensor-parallel-size": "--tp-size",
+            "--pipeline-parallel-size": "--pp-size",
+            "--context-parallel-size": "--cp-size",
+        }
+    )
+
     @property
     def facts(self) -> EngineFacts:
         return TRTLLM
 
+    def _size(self, kind: str) -> int | None:
+        """The options' file wins over the arguments."""
+        option = (self.spec.worker.engine_config or {}).get(f"{kind}_parallel_size")
+        return option if isinstance(option, int) else self._count(f"--{kind}-parallel-size")
+
+    @property
+    def sizes(self) -> Sizes:
+        others = (self._size("pipeline") or 1) * (self._size("context") or 1)
+        return Sizes(self._size("tensor"), None, others)
+
     def _options(self) -> object:
+        cache: dict[str, object] = {"enable_block_reuse": True, "event_buffer_max_size": 65_536}
+        if self.host_cache_bytes:
+            # Each GPU's process takes this much.
+            cache["host_cache_size"] = self.host_cache_bytes // max(1, self.gpus)
         options: dict[str, object] = {
-            "kv_cache_config": {"enable_block_reuse": True, "event_buffer_max_size": 65_536},
+            "kv_cache_config": cache,
             "enable_iter_perf_stats": True,
+            # Otherwise a prompt longer than one step's tokens is refused.
+            "enable_chunked_prefill": True,
         }
+        if self.spec.revision:
+            options["revision"] = self.spec.revision
+        if self.tokenizer_revision:
+            options["tokenizer_revision"] = self.tokenizer_revision
         if self.role != "both":
             options["cache_transceiver_config"] = {"backend": "DEFAULT"}
         if self.role == "prefill":
@@ -73,5 +104,5 @@ class Trtllm(Launcher):
         )
         files = {TRTLLM_OPTIONS_FILE: compact(self._options())}
         # No command: the image's entrypoint sets up its library paths, then runs the arguments.
-        args = ["trtllm-serve", model_source(spec), *merged_args(ours, spec.worker.args)]
+        args = ["trtllm-serve", model_source(spec), *self._with_given(ours)]
         return Launch([], args, files=files | template_files(spec))

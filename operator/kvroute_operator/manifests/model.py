@@ -23,6 +23,7 @@ MAX_NAME_LENGTH = 63
 
 # What a child belongs to: a group of workers, the routers or the bus.
 Part = Literal["worker", "prefill", "router", "nats"]
+Mesh = Literal["none", "sidecar", "ambient"]
 
 
 def digest(value: object) -> str:
@@ -65,6 +66,9 @@ class Settings:
     image_pull_secrets: tuple[str, ...] = ()
     # Their pods may reach the admin and metrics ports, as may the model's own namespace.
     admin_namespaces: tuple[str, ...] = ()
+    # The cluster gives each pod its user id, as OpenShift does.
+    arbitrary_user: bool = False
+    mesh: Mesh = "none"
 
 
 @dataclass(frozen=True)

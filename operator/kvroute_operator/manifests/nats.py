@@ -4,6 +4,7 @@ from kvroute_operator.engines import IN_POD
 from kvroute_operator.kinds import SECRET
 from kvroute_operator.manifests import pods
 from kvroute_operator.manifests.model import Model
+from kvroute_operator.manifests.network import OPAQUE_NATS
 from kvroute_operator.spec import Object
 
 USER = "kvroute"
@@ -41,14 +42,21 @@ def nats_deployment(model: Model) -> Object:
             "readinessProbe": pods.probe("/healthz", "monitor", 2, failures=3),
             "livenessProbe": pods.probe("/healthz", "monitor", 10, failures=6),
             "resources": {"requests": {"cpu": "20m", "memory": "32Mi"}},
-            "securityContext": pods.RESTRICTED,
+            "securityContext": pods.security_context(model),
         }
     )
     # Images keep the server in different places, the official one in its root.
     container.set("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/")
     _give_password(container, model, "NATS_PASSWORD")
+    container.annotations |= OPAQUE_NATS
     container.mount_files({"nats.conf": CONFIG})
-    template = pods.pod_template(model, "nats", container, terminationGracePeriodSeconds=10)
+    template = pods.pod_template(
+        model,
+        "nats",
+        container,
+        overlay=model.spec.nats_pod_template,
+        terminationGracePeriodSeconds=10,
+    )
     # No surge: two servers at once would split the pool between them.
     return pods.deployment(model, "nats", 1, template, max_surge=0)
 
@@ -63,6 +71,8 @@ def connect(container: pods.Container, model: Model) -> None:
         _give_password(container, model, "KVROUTE_NATS_PASSWORD")
         return
     container.set("KVROUTE_NATS", nats.url)
+    if nats.tls_first:
+        container.set("KVROUTE_NATS_TLS_FIRST", "1")
     if user := nats.user_secret_ref:
         container.set_from_secret("KVROUTE_NATS_USER", user.name, "username")
         container.set_from_secret("KVROUTE_NATS_PASSWORD", user.name, "password")

@@ -10,7 +10,18 @@ from kvroute_operator.manifests.pods import (
     ROUTER_PORT,
     SIDECAR_PORT,
 )
-from kvroute_operator.spec import Object
+from kvroute_operator.spec import AllowFrom, Object
+
+# NATS speaks first, so a mesh that waits to detect the protocol would never let a client connect.
+OPAQUE_NATS = {"config.linkerd.io/opaque-ports": str(NATS_PORT)}
+# Istio's ambient mode delivers all traffic on one port, and probes from one address.
+AMBIENT_PORT = 15008
+AMBIENT_PROBES = {"ipBlock": {"cidr": "169.254.7.127/32"}}
+
+
+def _tcp_ports(**numbers: int) -> list[Object]:
+    """A mesh routes HTTP by its Host header, and gives no mTLS to one that names a pod's IP."""
+    return [{"name": name, "port": port, "appProtocol": "tcp"} for name, port in numbers.items()]
 
 
 def _scheme(model: Model) -> str:
@@ -43,14 +54,27 @@ def pool_service(model: Model, part: Part) -> Object:
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": model.selector(part),
-        "ports": [{"name": "http", "port": IN_POD.port}],
+        "ports": _tcp_ports(http=IN_POD.port, sidecar=SIDECAR_PORT),
     }
     return model.child(SERVICE, part, spec=spec)
 
 
+def admin_service(model: Model) -> Object:
+    """Tells a mesh of the routers' admin port, which is called by pod IP."""
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": model.selector("router"),
+        "ports": _tcp_ports(admin=ADMIN_PORT),
+    }
+    return model.child(SERVICE, "router", spec=spec)
+
+
 def nats_service(model: Model) -> Object:
-    spec = {"selector": model.selector("nats"), "ports": [{"name": "nats", "port": NATS_PORT}]}
-    return model.child(SERVICE, "nats", spec=spec)
+    spec = {"selector": model.selector("nats"), "ports": _tcp_ports(nats=NATS_PORT)}
+    manifest = model.child(SERVICE, "nats", spec=spec)
+    manifest["metadata"]["annotations"] = dict(OPAQUE_NATS)
+    return manifest
 
 
 def disruption_budget(model: Model, part: Part) -> Object:
@@ -88,18 +112,30 @@ def network_policy(model: Model, part: Part) -> Object:
         {"podSelector": {"matchLabels": model.component(name)}} for name in ("router", "worker")
     )
     admins = _namespaces({model.namespace, *model.settings.admin_namespaces})
+    allowed = model.spec.allow_from or AllowFrom()
     if part == "router":
-        ingress = [_allow([], ROUTER_PORT), _allow(admins, ADMIN_PORT)]
+        public = [] if allowed.clients == () else [_allow(list(allowed.clients or ()), ROUTER_PORT)]
+        ingress = [*public, _allow(admins, ADMIN_PORT)]
         ingress += _allow_gateways(model, PICKER_PORT)
     elif part == "nats":
         ingress = [_allow([routers, {"podSelector": {"matchLabels": model.publishers}}], NATS_PORT)]
     else:
         # KV transfer between workers picks its ports as it goes.
-        ingress = [_allow([routers], IN_POD.port), _allow(admins, SIDECAR_PORT), _allow([workers])]
+        ingress = [
+            _allow([routers, *(allowed.engines or ())], IN_POD.port),
+            _allow(admins, SIDECAR_PORT),
+            _allow([workers]),
+        ]
         ingress += _allow_gateways(model, IN_POD.port)
         if model.endpoint:
             theirs = {"podSelector": {"matchLabels": model.endpoint.component("router")}}
             ingress.append(_allow([theirs], IN_POD.port))
+    if model.settings.mesh == "ambient":
+        # The tunnel hides the real port, so a peer that may reach one port may reach them all.
+        tunnels = [
+            _allow(rule.get("from", []), AMBIENT_PORT) for rule in ingress if "ports" in rule
+        ]
+        ingress += [*tunnels, _allow([AMBIENT_PROBES])]
     spec = {
         "podSelector": {"matchLabels": model.selector(part)},
         "policyTypes": ["Ingress"],
@@ -110,4 +146,6 @@ def network_policy(model: Model, part: Part) -> Object:
 
 def guards(model: Model, part: Part) -> list[Object]:
     policies = [network_policy(model, part)] if model.spec.network_policy else []
-    return policies if part == "nats" else [*policies, disruption_budget(model, part)]
+    budgets = [] if part == "nats" else [disruption_budget(model, part)]
+    in_mesh = part == "router" and model.settings.mesh != "none"
+    return [*policies, *budgets, *([admin_service(model)] if in_mesh else [])]

@@ -21,15 +21,20 @@ CONFIG_DIR = "/etc/kvroute/config"
 MODELS_FILE = "models.json"
 ADAPTERS_FILE = "adapters.json"
 
-# Meets the `restricted` Pod Security level. It is set per container, because engines run as root.
-RESTRICTED = {
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+
+# What the `restricted` Pod Security level demands of a container.
+UNPRIVILEGED: Object = {
     "runAsNonRoot": True,
-    "runAsUser": 10001,
-    "runAsGroup": 10001,
     "allowPrivilegeEscalation": False,
-    "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
+}
+# It is set per container, because engines run as root.
+RESTRICTED = UNPRIVILEGED | {
+    "readOnlyRootFilesystem": True,
+    "runAsUser": 10001,
+    "runAsGroup": 10001,
 }
 
 
@@ -44,7 +49,7 @@ class Container:
     annotations: dict[str, str] = field(default_factory=dict)
 
     def set(self, name: str, value: str) -> None:
-        self.env.append({"name": name, "value": value})
+        self.env = merged(self.env, [{"name": name, "value": value}], "env")
 
     def set_from_pod(self, name: str, path: str) -> None:
         self.env.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
@@ -52,11 +57,13 @@ class Container:
     def set_from_secret(self, name: str, secret: str, key: str) -> None:
         self.env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
 
-    def mount(self, name: str, path: str, source: Object | None = None) -> str:
-        """Read-only but for an emptyDir, which is also the default. Returns `path`."""
+    def mount(
+        self, name: str, path: str, source: Object | None = None, writable: bool = False
+    ) -> str:
+        """An emptyDir is the default, and is always writable. Returns `path`."""
         source = source or {"emptyDir": {}}
         self.volumes.append({"name": name, **source})
-        read_only = {} if "emptyDir" in source else {"readOnly": True}
+        read_only = {} if writable or "emptyDir" in source else {"readOnly": True}
         self.mounts.append({"name": name, "mountPath": path, **read_only})
         return path
 
@@ -96,6 +103,12 @@ class Container:
         return {key: value for key, value in fields.items() if value}
 
 
+def security_context(model: Model) -> Object:
+    """For a container whose image needs no particular user and writes nothing."""
+    assigned = ("runAsUser", "runAsGroup") if model.settings.arbitrary_user else ()
+    return {key: value for key, value in RESTRICTED.items() if key not in assigned}
+
+
 def own_container(model: Model, name: str, **fields: object) -> Container:
     """A container of kvroute's own image."""
     container = Container(
@@ -103,7 +116,7 @@ def own_container(model: Model, name: str, **fields: object) -> Container:
             "name": name,
             "image": model.settings.image,
             "imagePullPolicy": model.settings.image_pull_policy,
-            "securityContext": RESTRICTED,
+            "securityContext": security_context(model),
             **fields,
         }
     )
@@ -149,6 +162,8 @@ def pod_template(
     volumes = {volume["name"]: volume for each in containers for volume in each.volumes}
     annotations = {key: text for each in containers for key, text in each.annotations.items()}
     annotations["kubectl.kubernetes.io/default-container"] = main.fields["name"]
+    if scratch := [name for name, volume in volumes.items() if "emptyDir" in volume]:
+        annotations[SAFE_TO_EVICT] = ",".join(scratch)
     secrets = [secret.name for secret in model.spec.image_pull_secrets or ()]
     secrets += model.settings.image_pull_secrets
     lists = {

@@ -1,16 +1,23 @@
 """The routers' Deployment."""
 
+import math
+
+import msgspec
+
 from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
 from kvroute_operator.manifests.endpoint import Endpoint
 from kvroute_operator.manifests.model import Model
-from kvroute_operator.merge import merged_args
-from kvroute_operator.spec import Object, Spec
+from kvroute_operator.merge import flag_value, merged, merged_args
+from kvroute_operator.quantities import amount
+from kvroute_operator.spec import Object, Router, Spec
 
 # A stopping router still accepts requests while every node learns that it has left the Service.
-SHUTDOWN_DELAY_SECONDS = 5
+SHUTDOWN_DELAY_SECONDS = Router().shutdown_delay_seconds
 EXIT_SECONDS = 30
 WAKE_SECONDS = 600
+# The engine's variables that say how the hub is reached. Routers fetch the tokenizer from it.
+HUB_VARIABLES = {"HF_ENDPOINT", "HF_TOKEN", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
 
 
 def _hold_seconds(spec: Spec) -> int:
@@ -49,7 +56,7 @@ def _flags(model: Model, container: pods.Container) -> engines.Flags:
         "--port": pods.ROUTER_PORT,
         "--admin-port": pods.ADMIN_PORT,
         "--picker-port": model.has_picker and pods.PICKER_PORT,
-        "--shutdown-delay-seconds": SHUTDOWN_DELAY_SECONDS,
+        "--shutdown-delay-seconds": model.spec.router.shutdown_delay_seconds,
         "--drain-seconds": _drain_seconds(model.spec),
         "--log-format": "json",
     }
@@ -64,6 +71,8 @@ def _flags(model: Model, container: pods.Container) -> engines.Flags:
 
 def _container(model: Model) -> pods.Container:
     spec, router = model.spec, model.spec.router
+    # Every stream passes through one thread, so a router that waits for a core slows them all.
+    cpu = "100m" if engines.launcher(spec).is_simulated else "1"
     container = pods.own_container(
         model,
         "router",
@@ -72,9 +81,7 @@ def _container(model: Model) -> pods.Container:
         startupProbe=pods.probe("/healthz", "admin", 1, failures=300),
         readinessProbe=pods.probe("/readyz", "admin", 2, failures=3),
         livenessProbe=pods.probe("/healthz", "admin", 10, failures=6),
-        resources=pods.resources(
-            {"requests": {"cpu": "100m", "memory": "256Mi"}}, router.resources
-        ),
+        resources=pods.resources({"requests": {"cpu": cpu, "memory": "256Mi"}}, router.resources),
     )
     ours = _flags(model, container)
     if keys := router.api_key_secret_ref:
@@ -87,6 +94,8 @@ def _container(model: Model) -> pods.Container:
     container.fields["args"] = merged_args(ours, router.args)
     container.mount_files(engines.template_files(spec))
     container.mount_model(model)
+    hub = [each for each in spec.worker.env or () if each.name.upper() in HUB_VARIABLES]
+    container.env = merged(container.env, msgspec.to_builtins(hub), "env")
     nats.connect(container, model)
     return container
 
@@ -98,11 +107,15 @@ def router_deployment(model: Model) -> Object:
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": model.selector("router")},
     }
-    grace_seconds = SHUTDOWN_DELAY_SECONDS + _drain_seconds(model.spec) + EXIT_SECONDS
+    container = _container(model)
+    # Read back from the flags, which `router.args` may have replaced.
+    waits = ("--shutdown-delay-seconds", "--drain-seconds")
+    stopping = sum(amount(flag_value(container.fields["args"], flag)) for flag in waits)
+    grace_seconds = math.ceil(stopping) + EXIT_SECONDS
     template = pods.pod_template(
         model,
         "router",
-        _container(model),
+        container,
         overlay=model.spec.router.pod_template,
         terminationGracePeriodSeconds=grace_seconds,
         topologySpreadConstraints=[spread],

@@ -13,6 +13,7 @@ from kvroute_operator.spec import Object
 HASHED = {
     "model",
     "engine",
+    "revision",
     "servedModelName",
     "adapters",
     "tokenizer",
@@ -33,7 +34,12 @@ HASHED = {
     "worker.apiKeySecretRef",
     "worker.drainSeconds",
     "worker.startupSeconds",
+    "worker.hostCache",
+    "worker.rdma",
+    "worker.cacheVolume",
+    "worker.storeResponses",
     "nats.url",
+    "nats.tlsFirst",
     "nats.userSecretRef",
     "nats.credsSecretRef",
     "nats.caSecretRef",
@@ -48,6 +54,8 @@ UNHASHED = {
     "rollout",
     "networkPolicy",
     "gateway",
+    "allowFrom",
+    "natsPodTemplate",
 }
 
 

@@ -1,84 +1,44 @@
 """A pool's Deployment: an engine and its sidecar in each pod."""
 
 import json
-import math
 
 import msgspec
 
 from kvroute_common.wire import Role
 from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
+from kvroute_operator.manifests.engine import DRAIN_DIR, DRAIN_HOOK, UNDRAIN_HOOK, engine_container
 from kvroute_operator.manifests.group import WorkerGroup
 from kvroute_operator.manifests.model import ROLE_LABEL, Model
 from kvroute_operator.manifests.spec_hash import spec_hash
-from kvroute_operator.merge import merged, merged_args
+from kvroute_operator.merge import merged_args
 from kvroute_operator.spec import Object
+
+__all__ = ["DRAIN_DIR", "DRAIN_HOOK", "UNDRAIN_HOOK", "worker_deployment"]
 
 SPEC_HASH_ANNOTATION = "kvroute.dev/worker-spec"
 TEMPLATE_ANNOTATION = "kvroute.dev/worker-template"
 
-DRAIN_DIR = "/var/run/kvroute/drain"
-# The kubelet signals the engine only once this hook ends. The sidecar sees `drain`, takes the
-# worker out of routing, waits for its requests and writes `done`. No other pod can reach the files.
-DRAIN_HOOK = f"touch {DRAIN_DIR}/drain; until [ -e {DRAIN_DIR}/done ]; do sleep 0.2; done"
-# A failed liveness probe also runs that hook, and the files outlive the container.
-UNDRAIN_HOOK = f"rm -f {DRAIN_DIR}/drain {DRAIN_DIR}/done"
 ENGINE_EXIT_SECONDS = 30
-STARTUP_PROBE_SECONDS = 2
-# Routers get this long to find a new worker before a rollout stops an old one.
+# Routers get this long to find a new worker before a rollout stops an old one. Cluster DNS is
+# commonly cached for 30 s, which only a simulated pool can afford to ignore.
 MIN_READY_SECONDS = 5
-
-
-def _engine(group: WorkerGroup) -> pods.Container:
-    model, worker, engine = group.model, group.model.spec.worker, group.engine
-    if engine.image is None:
-        container = pods.own_container(model, "engine")
-        defaults: Object = {"requests": {"cpu": "20m", "memory": "96Mi"}}
-    else:
-        container = pods.Container({"name": "engine", "image": engine.image})
-        # Ranks talk through shared memory, of which a container gets only 64 MB.
-        container.mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
-        defaults = {}
-    if count := engine.gpus:
-        defaults["limits"] = {worker.gpu_resource: count}
-    launch = engine.launch()
-    startup_probes = max(1, math.ceil(worker.startup_seconds / STARTUP_PROBE_SECONDS))
-    container.fields |= {
-        "image": worker.image or container.fields["image"],
-        "command": launch.command,
-        "args": launch.args,
-        "ports": pods.ports(http=engines.IN_POD.port, **launch.ports),
-        "resources": pods.resources(defaults, worker.resources),
-        "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, startup_probes),
-        "readinessProbe": pods.probe("/health", "http", 2, failures=3),
-        "livenessProbe": pods.probe("/health", "http", 10, failures=6),
-        "lifecycle": {
-            "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
-            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
-        },
-    }
-    container.set_from_pod("POD_IP", "status.podIP")
-    if key := worker.api_key_secret_ref:
-        container.set_from_secret("ENGINE_API_KEY", key.name, key.key)
-    for name, value in launch.env.items():
-        container.set(name, value)
-    container.mount("drain", DRAIN_DIR)
-    container.mount_files(launch.files)
-    container.mount_model(model)
-    container.env = merged(container.env, list(msgspec.to_builtins(worker.env or ())), "env")
-    return container
+DNS_CACHE_SECONDS = 30
 
 
 def _sidecar(group: WorkerGroup) -> pods.Container:
-    """It has no readiness probe: a pod must stay in service while its sidecar restarts."""
+    """It has no probes.
+
+    A pod must stay in service while its sidecar restarts. A startup probe never passes behind a
+    mesh's proxy that starts later, and stops Kubernetes 1.35.0 to 1.35.3 from restarting the
+    engine. Events from before the sidecar listens are replayed.
+    """
     model = group.model
     container = pods.own_container(
         model,
         "sidecar",
         command=["kvroute", "sidecar"],
         ports=pods.ports(sidecar=pods.SIDECAR_PORT),
-        # Holds the engine back until the sidecar listens for its first events.
-        startupProbe=pods.probe("/healthz", "sidecar", 1, failures=300),
         resources={"requests": {"cpu": "50m", "memory": "128Mi"}},
     )
     ours = engines.flags(
@@ -113,7 +73,7 @@ def _template(group: WorkerGroup) -> Object:
         spec["tolerations"] = [
             {"key": worker.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         ]
-    containers = _engine(group), _sidecar(group)
+    containers = engine_container(group), _sidecar(group)
     template = pods.pod_template(
         model, group.name, *containers, overlay=worker.pod_template, **spec
     )
@@ -145,24 +105,23 @@ def _current_template(group: WorkerGroup, live: Object | None) -> tuple[Object, 
     return template, without if _loads_adapters(template) else whole
 
 
+def timing(group: WorkerGroup) -> Object:
+    """When a Deployment counts a new worker as available, and when as stalled."""
+    worker, rollout = group.model.spec.worker, group.model.spec.rollout
+    wait = MIN_READY_SECONDS + (0 if group.engine.is_simulated else DNS_CACHE_SECONDS)
+    deadline = rollout.deadline_seconds or worker.startup_seconds + worker.drain_seconds + 60
+    return {"minReadySeconds": wait, "progressDeadlineSeconds": max(deadline, wait + 5)}
+
+
 def worker_deployment(model: Model, role: Role, replicas: int, live: Object | None) -> Object:
     """While the user's spec is unchanged, the pods keep the template that `live` was made with.
 
     So a new operator restarts no GPU pod, and drift is still repaired.
     """
     group = WorkerGroup.of(model, role)
-    worker, rollout = model.spec.worker, model.spec.rollout
     template, hashed = _current_template(group, live)
-    deadline = rollout.deadline_seconds or worker.startup_seconds + worker.drain_seconds + 60
-    manifest = pods.deployment(
-        model,
-        group.name,
-        replicas,
-        template,
-        rollout.max_surge,
-        minReadySeconds=MIN_READY_SECONDS,
-        progressDeadlineSeconds=deadline,
-    )
+    surge = model.spec.rollout.max_surge
+    manifest = pods.deployment(model, group.name, replicas, template, surge, **timing(group))
     manifest["metadata"]["annotations"] = {
         SPEC_HASH_ANNOTATION: hashed,
         TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),

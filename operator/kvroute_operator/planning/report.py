@@ -18,7 +18,9 @@ from kvroute_operator.status import Condition, Pods, Scaled, Status
 
 MAX_MESSAGE_LENGTH = 1000
 # These are False for a while in the normal course of things.
-UNALARMING = {"Starting", "RollingOut", "ScaledToZero", "Moving", "LoadingAdapters"}
+UNALARMING = {"Starting", "RollingOut", "Moving", "LoadingAdapters"}
+# What Flux and other users of kstatus read. They repeat `RolledOut`.
+RECONCILING, STALLED = "Reconciling", "Stalled"
 
 
 class Event(NamedTuple):
@@ -58,9 +60,9 @@ def _routers_know_workers(seen: Observed) -> bool:
 def _ready(seen: Observed, was: Condition | None) -> Condition:
     """It takes every pod to become Ready, and one router and one worker to stay so."""
     spec, workers, parts = seen.model.spec, seen.progress("worker"), _parts(seen)
-    was_ready = was is not None and was.status == "True"
+    was_ready = was is not None and was.status == "True" and was.reason != "ScaledToZero"
     if workers.desired == 0 and not spec.autoscaling:
-        return Condition("Ready", "False", "ScaledToZero", "replicas is 0")
+        return Condition("Ready", "True", "ScaledToZero", "replicas is 0")
     short = [part for part in parts if seen.progress(part).ready < seen.progress(part).desired]
     problem = _problem(seen, short or parts)
     # An endpoint's routers are ready before they have read of a new model.
@@ -104,6 +106,16 @@ def _rolled_out(seen: Observed, plan: Plan) -> Condition:
     if plan.waiting_to_shrink:
         message += "; scaling down waits for the rollout"
     return Condition("RolledOut", "False", reason, message)
+
+
+def _rollout_conditions(rolled_out: Condition, is_blocked: bool = False) -> list[Condition]:
+    is_stuck = is_blocked or rolled_out.reason == "Stalled"
+    holding = {RECONCILING: rolled_out.status != "True" and not is_stuck, STALLED: is_stuck}
+    summaries = (
+        replace(rolled_out, type=kind, status="True" if holds else "False")
+        for kind, holds in holding.items()
+    )
+    return [rolled_out, *summaries]
 
 
 def _cache_routing(seen: Observed, was: Condition | None) -> Condition:
@@ -161,7 +173,7 @@ def _endpoint_conditions(seen: Observed, endpoint: Endpoint, plan: Plan) -> list
     if unknown := ", ".join(sorted(backends - names)):
         message = f"left out, since no RoutedModel on this endpoint has the name: {unknown}"
         resolved = Condition("RoutesResolved", "False", "UnknownBackend", message)
-    return [ready, _rolled_out(seen, plan), resolved]
+    return [ready, *_rollout_conditions(_rolled_out(seen, plan)), resolved]
 
 
 def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) -> Status:
@@ -180,7 +192,7 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
     workers, prefill = seen.progress("worker"), seen.progress("prefill")
     conditions = [
         _ready(seen, old.condition("Ready")),
-        _rolled_out(seen, plan),
+        *_rollout_conditions(_rolled_out(seen, plan)),
         _cache_routing(seen, old.condition("CacheRouting")),
         *gateway,
     ]
@@ -199,8 +211,8 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
 
 def report_failure(problem: Problem, old: Status, generation: int, time: str) -> Status:
     """The spec could not be put in place."""
-    failed = [Condition(kind, "False", *problem) for kind in ("Ready", "RolledOut")]
-    return _dated(failed, old, generation, time)
+    ready, rolled_out = (Condition(kind, "False", *problem) for kind in ("Ready", "RolledOut"))
+    return _dated([ready, *_rollout_conditions(rolled_out, is_blocked=True)], old, generation, time)
 
 
 def _scalings(status: Status) -> dict[str, Scaled | None]:
@@ -221,7 +233,7 @@ def events(old: Status, new: Status) -> Iterator[Event]:
     told = set()
     for each in new.conditions:
         previous = old.condition(each.type)
-        if each.status == "Unknown" or each.message in told:
+        if each.status == "Unknown" or each.type in (RECONCILING, STALLED) or each.message in told:
             continue
         told.add(each.message)
         if previous is None or previous.reason != each.reason:

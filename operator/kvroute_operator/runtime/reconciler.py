@@ -20,7 +20,7 @@ from kvroute_operator.runtime.api import Api, ApiError
 from kvroute_operator.runtime.owners import read_owner
 from kvroute_operator.runtime.poller import Poller
 from kvroute_operator.runtime.store import Key, Store, version_of
-from kvroute_operator.spec import Object
+from kvroute_operator.spec import InvalidSpecError, Object
 from kvroute_operator.status import Status
 from kvroute_operator.workloads.live import Live
 
@@ -131,8 +131,8 @@ class Reconciler:
 
     async def _put_in_place(self, key: Key, model: Model, memory: Memory) -> tuple[Model, Plan]:
         seen, now = self._observe(key, model), time.monotonic()
-        plan = make_plan(seen, memory.scalers, now)
         try:
+            plan = make_plan(seen, memory.scalers, now)
             missing = [ref for ref in map(Ref.of, plan.manifests) if ref not in seen.children]
             strays = await self._find_strays(model, missing)
             if missing or self._lacks_password(key, seen):
@@ -142,6 +142,8 @@ class Reconciler:
                 plan = make_plan(seen, memory.scalers, now)
             memory.nats_secret_uid, memory.scalers = model.nats_secret_uid, plan.scalers
             await self._carry_out(key, seen, plan)
+        except InvalidSpecError as error:
+            raise Blocked("InvalidSpec", str(error)) from error
         except ApiError as error:
             if _is_refusal(error):
                 raise Blocked("ApplyFailed", str(error)) from error

@@ -22,12 +22,16 @@ COLUMNS = [
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
     ("Workers", "integer", ".status.readyReplicas"),
     ("Hit rate", "string", ".status.hitRate"),
+    ("Rollout", "string", '.status.conditions[?(@.type=="RolledOut")].reason'),
+    ("Routing", "string", '.status.conditions[?(@.type=="CacheRouting")].reason'),
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
 ENDPOINT_COLUMNS = [
     ("URL", "string", ".status.url"),
-    *(column for column in COLUMNS if column[0] in ("Ready", "Reason", "Age")),
+    *(column for column in COLUMNS if column[0] in ("Ready", "Reason", "Rollout", "Age")),
 ]
+# GitOps tools would take an object with no status for one that is done.
+NOT_YET_OBSERVED = {"observedGeneration": -1}
 ENDPOINT_STATUS = ("observedGeneration", "url", "router", "natsSecretUid", "conditions")
 
 
@@ -49,7 +53,7 @@ def _structural(node: Object, definitions: Object, with_defaults: bool) -> Objec
     if "anyOf" in node:
         choices = [each for each in node.pop("anyOf") if each.get("type") != "null"]
         if len(choices) > 1:
-            return QUANTITY
+            return QUANTITY | node
         node = choices[0] | node
     if "$ref" in node:
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node
@@ -88,6 +92,7 @@ def schema() -> Object:
     spec, status = (result["properties"][part]["properties"] for part in ("spec", "status"))
     _make_unique(spec["adapters"], "name")
     _make_unique(status["conditions"], "type")
+    result["properties"]["status"]["default"] = NOT_YET_OBSERVED
     return result | {"description": "A model served by engines behind cache-aware routers."}
 
 
@@ -100,10 +105,12 @@ def endpoint_schema() -> Object:
     _make_unique(routes["items"]["properties"]["backends"], "model")
     # Each model sets these for itself, and only a model has a picker.
     del router["policy"], router["holdSeconds"]
+    del spec["properties"]["allowFrom"]["properties"]["engines"]
     gateway = spec["properties"]["gateway"]["properties"]
     del gateway["mode"], gateway["proxyNamespaces"]
     of_model = schema()["properties"]["status"]["properties"]
     status["properties"] = {name: of_model[name] for name in ENDPOINT_STATUS}
+    status["default"] = NOT_YET_OBSERVED
     return result | {"description": "One URL, and one set of routers, for many RoutedModels."}
 
 

@@ -1,0 +1,115 @@
+"""The engine's container."""
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+
+from kvroute_operator import engines
+from kvroute_operator.manifests import pods
+from kvroute_operator.manifests.group import WorkerGroup
+from kvroute_operator.merge import merged
+from kvroute_operator.quantities import GIB, amount, memory
+from kvroute_operator.spec import InvalidSpecError, Object, Worker
+
+DRAIN_DIR = "/var/run/kvroute/drain"
+# The kubelet signals the engine only once this hook ends. The sidecar sees `drain`, takes the
+# worker out of routing, waits for its requests and writes `done`. No other pod can reach the files.
+DRAIN_HOOK = f"touch {DRAIN_DIR}/drain; until [ -e {DRAIN_DIR}/done ]; do sleep 0.2; done"
+# A failed liveness probe also runs that hook, and the files outlive the container.
+UNDRAIN_HOOK = f"rm -f {DRAIN_DIR}/drain {DRAIN_DIR}/done"
+STARTUP_PROBE_SECONDS = 2
+# Engines keep weights and compiled kernels under their home.
+HOME_DIR = "/var/cache/kvroute"
+MEMORY_PER_GPU = 8 * GIB
+
+
+def _resources(group: WorkerGroup) -> Object:
+    worker, engine = group.model.spec.worker, group.engine
+    if engine.is_simulated:
+        requests = {"cpu": "20m", "memory": "96Mi"}
+    else:
+        # A busy process for each GPU, and the API server.
+        processes = max(1, engine.gpus)
+        needed = processes * MEMORY_PER_GPU + engine.host_cache_bytes
+        requests = {"cpu": str(processes + 1), "memory": memory(needed)}
+    limits = {worker.gpu_resource: engine.gpus} if engine.gpus else {}
+    if worker.rdma:
+        limits[worker.rdma.resource] = worker.rdma.count
+    return pods.resources({"requests": requests, "limits": limits}, worker.resources)
+
+
+def _conflicts(group: WorkerGroup) -> Iterator[str]:
+    yield from group.engine.conflicts()
+    tier = 0 if group.engine.is_simulated else group.engine.host_cache_bytes
+    for kind, amounts in _resources(group).items():
+        if tier and "memory" in amounts and amount(amounts["memory"]) <= tier:
+            yield (
+                f"resources.{kind}.memory is {amounts['memory']}, but must hold "
+                f"hostCache ({memory(tier)}) and the engine itself"
+            )
+
+
+def _security_context(group: WorkerGroup) -> Object:
+    if group.model.settings.arbitrary_user:
+        return pods.UNPRIVILEGED
+    return {"capabilities": {"add": ["IPC_LOCK"]}} if group.model.spec.worker.rdma else {}
+
+
+def _has_own_home(worker: Worker) -> bool:
+    """Whether the user has named a home, or mounted something in root's."""
+    overlay = msgspec.json.encode(worker.pod_template)
+    return b'"mountPath":"/root' in overlay or any(each.name == "HOME" for each in worker.env or ())
+
+
+def _give_home(container: pods.Container, worker: Worker) -> None:
+    """One that outlives the container, and that any user id can write."""
+    volume = worker.cache_volume
+    if volume or not _has_own_home(worker):
+        claim = {"persistentVolumeClaim": {"claimName": volume.claim_name}} if volume else None
+        container.set("HOME", container.mount("engine-home", HOME_DIR, claim, writable=True))
+        container.set("HF_HOME", f"{HOME_DIR}/.cache/huggingface")
+    # PyTorch looks its user's name up, and the image need not have one for this id.
+    container.set("USER", "kvroute")
+
+
+def engine_container(group: WorkerGroup) -> pods.Container:
+    """Raises InvalidSpecError. Pods that keep a recorded template never come here."""
+    if conflict := next(_conflicts(group), None):
+        raise InvalidSpecError(f"{group.name}: {conflict}")
+    model, worker, engine = group.model, group.model.spec.worker, group.engine
+    if engine.is_simulated:
+        container = pods.own_container(model, "engine")
+    else:
+        container = pods.Container(
+            {"name": "engine", "image": engine.image, "securityContext": _security_context(group)}
+        )
+        # Ranks talk through shared memory, of which a container gets only 64 MB.
+        container.mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+    launch = engine.launch()
+    startup_probes = max(1, math.ceil(worker.startup_seconds / STARTUP_PROBE_SECONDS))
+    container.fields |= {
+        "image": worker.image or container.fields["image"],
+        "command": launch.command,
+        "args": launch.args,
+        "ports": pods.ports(http=engines.IN_POD.port, **launch.ports),
+        "resources": _resources(group),
+        "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, startup_probes),
+        "readinessProbe": pods.probe("/health", "http", 2, failures=3),
+        "livenessProbe": pods.probe("/health", "http", 10, failures=6),
+        "lifecycle": {
+            "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
+            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
+        },
+    }
+    container.set_from_pod("POD_IP", "status.podIP")
+    if key := worker.api_key_secret_ref:
+        container.set_from_secret("ENGINE_API_KEY", key.name, key.key)
+    for name, value in launch.env.items():
+        container.set(name, value)
+    container.mount("drain", DRAIN_DIR)
+    container.mount_files(launch.files)
+    container.mount_model(model)
+    _give_home(container, worker)
+    container.env = merged(container.env, list(msgspec.to_builtins(worker.env or ())), "env")
+    return container
