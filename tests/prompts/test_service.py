@@ -207,9 +207,7 @@ async def test_engines_tokenize_while_the_hub_hangs_and_fails(start, encoder, mo
 
 
 @pytest.mark.parametrize("body", [LONG, {"messages": [ASK] * 500}], ids=["long", "many turns"])
-async def test_heavy_prompts_leave_the_loop_free_and_their_backlog_is_bounded(
-    start, monkeypatch, body
-):
+async def test_heavy_prompts_leave_the_loop_free(start, monkeypatch, body):
     prompts = await start(tokenizer="builtin")
     encode, may_finish, loop_thread = PromptEncoder.encode, threading.Event(), threading.get_ident()
 
@@ -220,10 +218,8 @@ async def test_heavy_prompts_leave_the_loop_free_and_their_backlog_is_bounded(
         return encode(self, path, given, engine)
 
     monkeypatch.setattr(PromptEncoder, "encode", held_encode)
-    monkeypatch.setattr(service, "MAX_BACKLOG_BYTES", 2 * len(json.dumps(body)))
     running, abandoned = (asyncio.create_task(ask(prompts, body)) for _ in range(2))
     await asyncio.sleep(0)
-    assert await reason_of(prompts, body) == "overloaded"
     assert await ask(prompts)
     abandoned.cancel()
     assert not running.done()

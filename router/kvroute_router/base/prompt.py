@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 # template: the chat template is missing, or failed on this request.
 # no_tokenizer: none is loaded, and no engine was there to ask.
 # engine: the engines were asked, and did not answer with tokens.
-# overloaded: too many long prompts are waiting to be tokenized.
+# overloaded: too many prompts are waiting for the engines to tokenize them.
+# too_long: it is far beyond the model's context, and not worth tokenizing.
 Reason = Literal[
-    "invalid_request", "unsupported", "template", "no_tokenizer", "engine", "overloaded"
+    "invalid_request", "unsupported", "template", "no_tokenizer", "engine", "overloaded", "too_long"
 ]
 
 # A guess at the length of an image, a sound or a video, for counting load.

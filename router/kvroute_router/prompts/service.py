@@ -5,12 +5,14 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.prompts import model_files, request
+from kvroute_router.prompts.backlog import Backlog
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.comparison import Diagnosis, compare
 from kvroute_router.prompts.encoder import PromptEncoder, load_encoder
@@ -26,8 +28,6 @@ log = logging.getLogger(__name__)
 INLINE_BYTES = 64 * 1024
 INLINE_BYTES_WITH_TOOLS = 16 * 1024
 INLINE_ITEMS = 64
-# The bodies that wait for the thread. Beyond this, requests are routed by load.
-MAX_BACKLOG_BYTES = 64 * 2**20
 # How long `start` waits for the hub before it lets the download go on in the background.
 HUB_WAIT_SECONDS = 20.0
 RETRY_SECONDS_MIN = 2.0
@@ -71,9 +71,7 @@ class PromptService:
         self._engines = EngineTokenizer(engine_urls, engine_api_key)
         self._encoder: PromptEncoder | None = None
         self._loader: asyncio.Task[None] | None = None
-        # One thread: each that runs Python takes turns at the GIL with the event loop.
-        self._thread = ThreadPoolExecutor(1, "tokenize")
-        self._backlog_bytes = 0
+        self._backlog = Backlog()
         self._logged_reasons: set[str] = set()
 
     async def start(self) -> None:
@@ -103,7 +101,13 @@ class PromptService:
             self._loader = asyncio.create_task(self._keep_loading(source, first))
 
     async def prompts(
-        self, path: str, body: Json, raw: bytes, renderer: Renderer, authorization: str | None
+        self,
+        path: str,
+        body: Json,
+        raw: bytes,
+        renderer: Renderer,
+        authorization: str | None,
+        priority: int = 0,
     ) -> list[Prompt]:
         """Raises PromptError if neither the router nor an engine can tell the tokens."""
         try:
@@ -113,7 +117,8 @@ class PromptService:
             elif _is_light(body, len(raw)):
                 return self._encoder.encode(path, body, renderer)
             else:
-                return await self._encode_in_thread(self._encoder, path, body, len(raw), renderer)
+                work = partial(self._encoder.encode, path, body, renderer)
+                return await self._backlog.run(work, len(raw), priority)
         except request.WRONG_SHAPE as error:
             raise request.invalid() from error
         except PromptError as error:
@@ -129,8 +134,7 @@ class PromptService:
         if self._encoder is None:
             tokens = await self._engines.text_tokens(model, text)
         else:
-            loop = asyncio.get_running_loop()
-            tokens = await loop.run_in_executor(self._thread, self._encoder.encode_text, text)
+            tokens = await self._backlog.run(partial(self._encoder.encode_text, text), len(text))
         return memoryview(tokens).cast("I").tolist()
 
     async def diagnose(self, renderer: Renderer) -> Diagnosis:
@@ -146,20 +150,8 @@ class PromptService:
     async def close(self) -> None:
         if self._loader is not None:
             self._loader.cancel()
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._backlog.close()
         await self._engines.close()
-
-    async def _encode_in_thread(
-        self, encoder: PromptEncoder, path: str, body: Json, size_bytes: int, renderer: Renderer
-    ) -> list[Prompt]:
-        if self._backlog_bytes and self._backlog_bytes + size_bytes > MAX_BACKLOG_BYTES:
-            raise PromptError("overloaded", "too many long prompts wait to be tokenized")
-        self._backlog_bytes += size_bytes
-        try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, encoder.encode, path, body, renderer)
-        finally:
-            self._backlog_bytes -= size_bytes
 
     async def _keep_loading(self, source: str, attempt: asyncio.Task[PromptEncoder]) -> None:
         pause_seconds = RETRY_SECONDS_MIN

@@ -25,6 +25,7 @@ from kvroute_router.prompts.request import (
     is_batch,
 )
 from kvroute_router.requests.keys import Identity, bad_header, claimed_identity
+from kvroute_router.requests.lengths import check_length
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
 
@@ -89,7 +90,10 @@ class Director:
         # A key for the router is no business of the engines'.
         authorization = None if identity else headers.get("authorization")
         try:
-            route.prompts = await pool.prompts.prompts(path, body, raw, dialect, authorization)
+            await check_length(body, len(raw), pool.core.fleet)
+            route.prompts = await pool.prompts.prompts(
+                path, body, raw, dialect, authorization, route.priority
+            )
         except PromptError as error:
             route.fallback_reason = error.reason
         except Exception as error:

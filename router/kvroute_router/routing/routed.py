@@ -79,7 +79,7 @@ class RoutedRequest:
             core.sessions.bind(request.session_id, lease.worker.id, target.rank, now)
             core.in_flight.has_news = True
         # Only now, because a request that engines refuse too says nothing about our tokenizer.
-        if lease is self.lease and not request.by_load:
+        if lease is self.lease and not request.by_load and request.fallback_reason != "too_long":
             core.self_check.record("tokenized", request.fallback_reason is None)
         if lease.hashes and target.routing != "exact" and not target.is_removed:
             core.fleet.remember(target, lease.hashes, now)

@@ -1,7 +1,9 @@
 """Blocks that a target will hold soon, because a request that has them is on its way there."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvroute_common.wire import HASH_BYTES
 from kvroute_router.workers.worker import Target
@@ -43,26 +45,39 @@ class PendingBlocks:
         return depth
 
 
+# Those that start with the same block, for each target and stride, in the order of their hashes.
+_Siblings = dict[tuple[Target, int], list[PendingBlocks]]
+_hashes_of = attrgetter("hashes")
+
+
 class PendingIndex:
-    """Keyed by where each promise starts and its first hash, so a lookup meets only siblings."""
+    """Keyed by where each promise starts and its first hash, so a lookup meets only siblings.
+
+    Thousands of those can share a system prompt. In sorted order, the one that shares the most
+    with a prompt is next to where the prompt would go.
+    """
 
     def __init__(self) -> None:
-        self._by_start: dict[int, dict[int, dict[PendingBlocks, None]]] = {}
+        self._by_start: dict[int, dict[int, _Siblings]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_start)
 
     def add(self, promise: PendingBlocks) -> None:
-        by_hash = self._by_start.setdefault(promise.first, {})
-        by_hash.setdefault(_first_hash(promise), {})[promise] = None
+        siblings = self._by_start.setdefault(promise.first, {}).setdefault(_first_hash(promise), {})
+        insort(siblings.setdefault((promise.target, promise.stride), []), promise, key=_hashes_of)
 
     def remove(self, promise: PendingBlocks) -> None:
         by_hash, first_hash = self._by_start[promise.first], _first_hash(promise)
-        del by_hash[first_hash][promise]
-        if not by_hash[first_hash]:
+        siblings, key = by_hash[first_hash], (promise.target, promise.stride)
+        line = siblings[key]
+        del line[line.index(promise, bisect_left(line, promise.hashes, key=_hashes_of))]
+        if not line:
+            del siblings[key]
+        if not siblings:
             del by_hash[first_hash]
-            if not by_hash:
-                del self._by_start[promise.first]
+        if not by_hash:
+            del self._by_start[promise.first]
 
     def matching(self, hashes: bytes) -> Iterator[tuple[Target, int]]:
         """Targets that were promised part of this prompt, and how many of its blocks."""
@@ -70,8 +85,12 @@ class PendingIndex:
         block_count = len(prompt)
         for first, by_hash in self._by_start.items():
             if first < block_count and (siblings := by_hash.get(prompt[first])):
-                for promise in siblings:
-                    yield promise.target, promise.depth_shared_with(prompt)
+                for (target, stride), line in siblings.items():
+                    if len(line) > 2:
+                        at = bisect_left(line, prompt[first::stride].tobytes(), key=_hashes_of)
+                        line = line[max(0, at - 1) : at + 1]
+                    for promise in line:
+                        yield target, promise.depth_shared_with(prompt)
 
 
 def _first_hash(promise: PendingBlocks) -> int:
