@@ -6,7 +6,7 @@ from harness.operators import Release
 @pytest.fixture(scope="session", autouse=True)
 def crd(kube):
     kube.kubectl("apply", "-f", "crds")
-    kube.kubectl("wait", "--for=condition=Established", "crd/routedmodels.kvroute.dev")
+    kube.kubectl("wait", "--for=condition=Established", "-f", "crds")
 
 
 @pytest.fixture

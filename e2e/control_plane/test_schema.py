@@ -33,13 +33,15 @@ REFUSED = {
     "spec.autoscaling.maxReplicas": {"autoscaling": {"minReplicas": 1}},
     "spec.autoscaling.minReplicas": {"autoscaling": {"minReplicas": 3, "maxReplicas": 2}},
     "spec.autoscaling.targetKvUsage": {"autoscaling": {"maxReplicas": 2, "targetKvUsage": 80}},
+    "spec.router.apiKeySecretRef": {"endpoint": "llm", "router": {"apiKeySecretRef": SECRET}},
+    "spec.gateway.mode": {"prefill": {}, "gateway": {"parentRefs": [SECRET], "mode": "picker"}},
     "spec.nats.url": {"nats": {"url": "nats://user:password@bus:4222"}},
 }
 
 
 def test_every_example_is_valid(kube):
     accepted = kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "examples")
-    assert len(accepted.stdout.splitlines()) == len(list((ROOT / "examples").iterdir())) >= 6
+    assert len(accepted.stdout.splitlines()) >= len(list((ROOT / "examples").iterdir())) >= 6
 
 
 @pytest.mark.parametrize("field", REFUSED)

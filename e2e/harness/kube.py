@@ -18,6 +18,7 @@ API_VERSIONS = {
     "EndpointSlice": "discovery.k8s.io/v1",
     "Job": "batch/v1",
     "Lease": "coordination.k8s.io/v1",
+    "ModelEndpoint": "kvroute.dev/v1alpha1",
     "NetworkPolicy": "networking.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     "ReplicaSet": "apps/v1",

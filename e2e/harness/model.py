@@ -24,26 +24,26 @@ def is_rolled_out(deployment):
 
 
 class Model:
+    kind = "RoutedModel"
+
     def __init__(self, kube, namespace, name, spec, client=None):
         """`client` is needed only to wait for pods."""
         self.kube, self.client, self.namespace, self.name = kube, client, namespace, name
         self.spec = {"model": "example/small", "engine": "mocker", **spec}
         self.url = f"http://{name}.{namespace}.svc:8000"
         self.selector = f"kvroute.dev/model={name}"
-        kube.apply(
-            {
-                "apiVersion": "kvroute.dev/v1alpha1",
-                "kind": "RoutedModel",
-                "metadata": {"name": name, "namespace": namespace},
-                "spec": self.spec,
-            }
-        )
+        self.apply({"spec": self.spec})
+
+    def apply(self, fields):
+        metadata = {"name": self.name, "namespace": self.namespace}
+        typed = {"apiVersion": "kvroute.dev/v1alpha1", "kind": self.kind}
+        self.kube.apply(typed | {"metadata": metadata, **fields})
 
     def get(self):
-        return self.kube.get("RoutedModel", self.name, self.namespace)
+        return self.kube.get(self.kind, self.name, self.namespace)
 
     def change(self, **spec):
-        self.kube.patch("RoutedModel", self.name, self.namespace, {"spec": spec})
+        self.kube.patch(self.kind, self.name, self.namespace, {"spec": spec})
 
     def kubectl(self, *arguments):
         return self.kube.kubectl("-n", self.namespace, *arguments)

@@ -26,6 +26,8 @@ class Namespace:
     def __exit__(self, *_):
         """Waits for the pods to go: the next test needs their processors."""
         self.kube.delete("Namespace", self.name)
-        self.kube.kubectl("delete", "rmodel,deployment,replicaset", "--all", "-n", self.name)
+        self.kube.kubectl(
+            "delete", "rmodel,mendpoint,deployment,replicaset", "--all", "-n", self.name
+        )
         self.kube.kubectl("delete", "pod", "--all", "--now", "--wait=false", "-n", self.name)
         wait_for(lambda: not self.kube.list("Pod", self.name), f"the pods in {self.name} to go")
