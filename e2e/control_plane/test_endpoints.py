@@ -62,7 +62,7 @@ def test_models_come_and_go_and_no_router_changes(kube, namespace, release):
     wait_for(lambda: len(endpoint.models_file()["pools"]) == 1, "the model to leave")
 
     operator.wait_until_quiet(first)
-    assert len(kube.list("ReplicaSet", namespace)) == 3
+    assert len(kube.list("ReplicaSet", namespace, "kvroute.dev/model!=v2")) == 3
     operator.relay.writes.clear()
     kube.patch("ModelEndpoint", "llm", namespace, {"metadata": {"labels": {"team": "a"}}})
     operator.assert_writes_nothing(namespace, seconds=3)

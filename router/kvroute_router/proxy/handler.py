@@ -1,7 +1,6 @@
 """The routes of the public port. Nothing else reaches an engine."""
 
 import logging
-import re
 import time
 from typing import TYPE_CHECKING
 
@@ -25,15 +24,13 @@ from kvroute_router.proxy.upstream.exchange import Upstreams
 from kvroute_router.requests.director import INFERENCE_PATHS, Director
 from kvroute_router.requests.keys import Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
+from kvroute_router.requests.routes import MODELS, check_encoding, check_route, presented_key
 from kvroute_router.routing.request import RouteRequest
 
 if TYPE_CHECKING:
     from kvroute_router.proxy.tracing import Tracing
 
 access_log = logging.getLogger("kvroute_router.access")
-
-MODELS = "/v1/models"
-_STORED_RESPONSE = re.compile(r"/v1/responses/(resp_[\w-]{1,200})(/cancel)?", re.ASCII)
 
 
 class Handler:
@@ -96,7 +93,7 @@ class Handler:
                 # A client that sends requests and reads no replies must not pile them up here.
                 if connection.writing_paused:
                     await request.writer.drain()
-                _check_route(call.method, call.path)
+                check_route(call.method, call.path)
                 identity = self._identify(request)
                 await _read_body(request, call.upload, identity)
             finally:
@@ -134,15 +131,11 @@ class Handler:
     def _identify(self, request: web.BaseRequest) -> Identity | None:
         if self._keys is None:
             return None
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            key = request.headers.get("x-api-key", "")
-        return self._keys.value.identify(key.strip())
+        return self._keys.value.identify(presented_key(request.headers))
 
 
 async def _read_body(request: web.BaseRequest, upload: Upload, identity: Identity | None) -> None:
-    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise ApiError(415, "unsupported_encoding", "Send the body uncompressed.")
+    check_encoding(request.headers)
     sender = identity or claimed_identity(request.headers)
     upload.owner, upload.priority = sender.tenant, sender.priority
     if not request.content.is_eof():
@@ -151,21 +144,6 @@ async def _read_body(request: web.BaseRequest, upload: Upload, identity: Identit
         if expects and request.version == HttpVersion11:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     await upload.read(request)
-
-
-def _check_route(method: str, path: str) -> None:
-    """Compares the path as it was sent, so that no spelling of another one can match."""
-    if path in INFERENCE_PATHS:
-        allowed = "POST"
-    elif path == MODELS or path.startswith(MODELS + "/"):
-        allowed = "GET"
-    elif stored := _STORED_RESPONSE.fullmatch(path):
-        allowed = "POST" if stored[2] else "GET"
-    else:
-        routes = ", ".join((*INFERENCE_PATHS, MODELS))
-        raise ApiError(404, "unknown_route", f"No such route. This port serves {routes}.")
-    if method != allowed:
-        raise ApiError(405, "method_not_allowed", f"Use {allowed} here.", {"allow": allowed})
 
 
 def _log_access(request: web.BaseRequest, call: Call, started_at: float) -> None:

@@ -4,7 +4,8 @@ import random
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from urllib.parse import quote
+
+from kvroute_router.requests.routes import KEY_HEADERS, WITHHELD_HEADERS, worker_header
 
 # These describe one connection, or are written anew for the next.
 _NEVER_COPIED = frozenset(
@@ -12,12 +13,8 @@ _NEVER_COPIED = frozenset(
     b"transfer-encoding upgrade http2-settings content-length x-request-id".split()
 )
 NOT_TO_CLIENT = _NEVER_COPIED | {b"x-kvroute-worker"}
-# Without Accept-Encoding an engine does not compress, so its events can be told apart.
-NOT_TO_ENGINE = _NEVER_COPIED | frozenset(
-    b"host expect accept-encoding x-data-parallel-rank x-trtllm-disagg-auth "
-    b"x-kvroute-priority x-kvroute-tenant x-kvroute-expected-tokens".split()
-)
-CREDENTIALS = frozenset((b"authorization", b"x-api-key"))
+NOT_TO_ENGINE = _NEVER_COPIED | {b"host", b"expect", *map(str.encode, WITHHELD_HEADERS)}
+CREDENTIALS = frozenset(map(str.encode, KEY_HEADERS))
 
 _is_plain_id = re.compile(r"[\w.:=+/@;-]{1,128}", re.ASCII).fullmatch
 
@@ -40,4 +37,4 @@ def request_id(offered: str | None) -> str:
 
 @lru_cache(maxsize=4096)
 def worker_line(worker: str) -> bytes:
-    return b"x-kvroute-worker: %b\r\n" % quote(worker, safe=":/@[]=,+").encode()
+    return b"x-kvroute-worker: %b\r\n" % worker_header(worker).encode()
