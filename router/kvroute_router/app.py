@@ -13,16 +13,19 @@ from aiohttp import web
 from kvroute_common import hashing
 from kvroute_common.bus import Bus
 from kvroute_common.serving import listen
-from kvroute_router import index
+from kvroute_router import index, models_file
 from kvroute_router.admin.decisions import DecisionApi
-from kvroute_router.admin.pages import AdminPages
+from kvroute_router.admin.pages import AdminPages, errors_as_json
 from kvroute_router.admin.reservations import Reservations
+from kvroute_router.base.reloaded import RELOAD_SECONDS, Reloaded
 from kvroute_router.config import RouterConfig
 from kvroute_router.models.pool import ModelPool
+from kvroute_router.models.settings import Catalog, PoolSettings
+from kvroute_router.models.supervisor import PoolSupervisor
 from kvroute_router.models.table import ModelTable
 from kvroute_router.proxy.server import PublicServer
 from kvroute_router.requests.director import Director
-from kvroute_router.routing.core import TICK_SECONDS
+from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, TICK_SECONDS
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.workers.dns_members import host_port
 
@@ -36,13 +39,22 @@ class Router:
         self.config = config
         self.url = self.admin_url = ""
         self._bus = bus
-        router_id = f"{socket.gethostname()[:200]}-{secrets.token_hex(4)}"
-        policy = load_policy(config.policy)
-        pool = ModelPool(config, policy, bus, router_id, config.proxy.engine_keys)
-        self.table = ModelTable([pool])
+        self._models_file: Reloaded[Catalog] | None = None
+        if config.models_file is None:
+            self.table = ModelTable(self._new_pool(config, None))
+        else:
+            self.table = ModelTable()
+            self._models_file = Reloaded("the models", [config.models_file], self._read_models)
+        self.pools = PoolSupervisor(self.table, self._new_pool)
         director = Director(self.table)
         self._public = PublicServer(config.proxy, director)
-        self._pages = AdminPages(self.table, bus, self._public.credentials.health)
+        self._pages = AdminPages(
+            self.table,
+            bus,
+            self._public.credentials.health,
+            self.pools.waiting_for,
+            self._file_problems,
+        )
         self._reservations = Reservations(config.reservation_seconds)
         self._decisions = DecisionApi(director, self._reservations, self._public.budget)
 
@@ -54,7 +66,12 @@ class Router:
             stack.push_async_callback(self._bus.close)
             await self._bus.start()
             # The pools' background work goes on while requests drain.
-            await stack.enter_async_context(self.table.first.running())
+            if self.table.own is not None:
+                await stack.enter_async_context(self.table.own.running())
+            file = self._models_file
+            await stack.enter_async_context(self.pools.running(file.value if file else Catalog()))
+            if file is not None:
+                stack.callback(asyncio.create_task(self._follow(file)).cancel)
             stack.callback(asyncio.create_task(self._reservations.keep_expiring()).cancel)
             port = await self._public.start(self.config.host, self.config.port)
             stack.push_async_callback(self._public.close)
@@ -63,7 +80,7 @@ class Router:
             yield self
 
     async def wait_until_ready(self) -> None:
-        while not self.table.first.readiness.is_ready:
+        while self.pools.waiting_for() is not None:
             await asyncio.sleep(TICK_SECONDS)
 
     async def serve_until(self, stop: asyncio.Event) -> None:
@@ -83,8 +100,40 @@ class Router:
         log.info("stopping, with %d requests in flight", in_flight)
         await asyncio.sleep(self.config.shutdown_delay_seconds)
 
+    def _new_pool(self, settings: PoolSettings, replaced: ModelPool | None) -> ModelPool:
+        return ModelPool(
+            settings,
+            load_policy(settings.policy),
+            self._bus,
+            f"{socket.gethostname()[:200]}-{secrets.token_hex(4)}",
+            self.config.proxy.engine_keys,
+            replaced.core.metrics if replaced else None,
+            # Dozens of pools that all ticked at the full rate would take much of a core.
+            HOUSEKEEPING_SECONDS if self.config.models_file else TICK_SECONDS,
+        )
+
+    def _read_models(self, content: bytes) -> Catalog:
+        catalog = models_file.read_catalog(content, self.config)
+        for problem in models_file.problems(catalog):
+            log.error("in %s, %s", self.config.models_file, problem)
+        return catalog
+
+    def _file_problems(self) -> list[str]:
+        file = self._models_file
+        return [*filter(None, [file.problem]), *models_file.problems(file.value)] if file else []
+
+    async def _follow(self, file: Reloaded[Catalog]) -> None:
+        while True:
+            await asyncio.sleep(RELOAD_SECONDS)
+            before = file.value
+            await asyncio.to_thread(file.refresh)
+            if file.value is not before:
+                self.pools.apply(file.value)
+
     async def _open_admin_port(self, stack: contextlib.AsyncExitStack) -> None:
-        app = web.Application(client_max_size=self.config.proxy.max_body_bytes)
+        app = web.Application(
+            middlewares=[errors_as_json], client_max_size=self.config.proxy.max_body_bytes
+        )
         app.add_routes([*self._pages.routes(), *self._decisions.routes()])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         host = self.config.admin_host or self.config.host

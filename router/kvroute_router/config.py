@@ -1,6 +1,7 @@
 """How one router is set up."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvroute_router.models.settings import PoolSettings
 from kvroute_router.proxy.settings import ProxySettings
@@ -8,6 +9,8 @@ from kvroute_router.proxy.settings import ProxySettings
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig(PoolSettings):
+    # With this, the fields of PoolSettings are only defaults for the file's pools.
+    models_file: Path | None = None
     host: str = "127.0.0.1"
     # 0 lets the kernel pick.
     port: int = 8000

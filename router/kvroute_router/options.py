@@ -1,15 +1,18 @@
-"""The flags that `kvroute router` and `kvroute serve` share."""
+"""The router's flags."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.flags import PORT, Seconds
+from kvroute_common.wire import Engine
 from kvroute_router.config import RouterConfig
+from kvroute_router.models.discovery import DnsName
 from kvroute_router.proxy.options import proxy_options
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.routing.policies import POLICIES
@@ -50,7 +53,7 @@ _ROUTING_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
 
 
 def router_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags to a click command, and passes it one argument for them: `config`."""
+    """Adds the flags that `router` and `serve` share, and passes the command them as `config`."""
 
     @functools.wraps(command)
     def with_config(proxy_settings: ProxySettings, **others: Any) -> None:
@@ -65,3 +68,65 @@ def router_options(command: Callable[..., None]) -> Callable[..., None]:
         flag = f"--{dashed}/--no-{dashed}" if kind is click.BOOL else f"--{dashed}"
         decorated = click.option(flag, type=kind, default=defaults[name], help=text)(decorated)
     return decorated
+
+
+def _dns_name(context: click.Context, option: click.Parameter, value: str | None) -> DnsName | None:
+    if value is None:
+        return None
+    name, _, port = value.rpartition(":")
+    labels = name.removesuffix(".").split(".")
+    is_name = name.isascii() and all(0 < len(label) < 64 for label in labels)
+    if not is_name or "/" in name or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise click.BadParameter(f"{value!r} is not NAME:PORT, such as qwen-workers.prod.svc:8000.")
+    return DnsName(name, int(port))
+
+
+_POOL_OPTIONS = (
+    click.option(
+        "--pool", default="default", help="The name that this pool's sidecars were given."
+    ),
+    click.option(
+        "--model",
+        "models",
+        multiple=True,
+        metavar="NAME",
+        help="A model to list and accept even while no worker serves it. Repeatable.",
+    ),
+    click.option(
+        "--adapter",
+        "adapters",
+        multiple=True,
+        metavar="NAME",
+        help="Likewise, a LoRA adapter. Repeatable.",
+    ),
+    click.option(
+        "--discover-dns",
+        metavar="NAME:PORT",
+        callback=_dns_name,
+        help="Find engines at this name's addresses, even without NATS, and accept no others.",
+    ),
+    click.option(
+        "--discover-prefill-dns",
+        metavar="NAME:PORT",
+        callback=_dns_name,
+        help="Likewise, for the prefill pool.",
+    ),
+    click.option(
+        "--engine",
+        type=click.Choice(get_args(Engine)),
+        default=DEFAULT_ENGINE,
+        help="The kind of the engines that are known only from DNS.",
+    ),
+    click.option(
+        "--share-load/--no-share-load",
+        default=True,
+        help="Share load, promised blocks and sessions with the pool's other routers.",
+    ),
+)
+
+
+def pool_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that say which workers a pool has."""
+    for option in reversed(_POOL_OPTIONS):
+        command = option(command)
+    return command

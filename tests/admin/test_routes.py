@@ -62,7 +62,7 @@ async def test_conversations_return_to_their_workers_and_predictions_agree(start
                 *chat(30, f"{conversation}.{turn}")["messages"],
             ]
         assert len(workers) == 1
-    agreement = pool.router.table.first.core.self_check.agreement()
+    agreement = pool.router.table.own.core.self_check.agreement()
     assert agreement["prompt_length"] == 1
     assert agreement["cached_tokens"] >= 0.9
 
@@ -116,7 +116,7 @@ async def test_a_gateway_reserves_reports_and_frees(start_pool):
 async def test_an_abandoned_reservation_expires(start_pool):
     pool = await start_pool(["w0"], reservation_seconds=0.1)
     assert "reservation" in await pool.admin("/reservations", chat(100))
-    await until(lambda: pool.router.table.first.core.in_flight.open_leases == 0, "the expiry")
+    await until(lambda: pool.router.table.own.core.in_flight.open_leases == 0, "the expiry")
 
 
 async def test_a_worker_that_fails_a_gateways_requests_is_ejected(start_pool):

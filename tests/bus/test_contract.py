@@ -71,3 +71,14 @@ async def test_closing_a_view_leaves_the_other_users_alone():
     await shared.publish("pool.a", b"x")
     await until(lambda: staying, "the message")
     assert not leaving
+
+
+async def test_unsubscribing_ends_only_that_handlers_subscription(bus):
+    left, stayed = [], []
+    await bus.subscribe("pool.news", left.append)
+    await bus.subscribe("pool.news", stayed.append)
+    await bus.unsubscribe("pool.news", left.append)
+    for payload in (b"a", b"b"):
+        await bus.publish("pool.news", payload)
+    await until(lambda: len(stayed) == 2, "both messages")
+    assert not left

@@ -31,10 +31,12 @@ async def director():
     routing = RoutingSettings(saturation_tokens=100)
     settings = [PoolSettings(pool=name, tokenizer="builtin", routing=routing) for name in "ab"]
     pools = [ModelPool(each, load_policy("kv"), MemoryBus(), "router") for each in settings]
+    table = ModelTable()
     for pool in pools:
         await pool.prompts.start()
         join(pool, f"{pool.settings.pool}0")
-    yield Director(ModelTable(pools))
+        table.put(pool.settings.pool, pool)
+    yield Director(table)
     for pool in pools:
         await pool.prompts.close()
 
@@ -95,6 +97,7 @@ async def test_a_request_goes_only_to_the_engine_that_it_was_made_ready_for(dire
     pool = director.table.pools["a"]
     join(pool, "a1")
     join(pool, "other", "sglang", adapters=("sql",))
+    director.table.index_names()
     prepared = await director.prepare(CHAT, msgspec.json.encode(chat(5, model="sql")), {})
     assert prepared.body["lora_path"] == "sql"
     assert (await director.route(pool, prepared.request)).lease.worker.id == "other"

@@ -50,7 +50,7 @@ class Proxied(AsyncExitStack):
         await self.prompts.start()
         self.push_async_callback(self.prompts.close)
         self.server = PublicServer(
-            ProxySettings(**{"drain_seconds": 0, **settings}), Director(ModelTable([pool]))
+            ProxySettings(**{"drain_seconds": 0, **settings}), Director(ModelTable(pool))
         )
         self.port = await self.server.start("127.0.0.1", 0)
         self.push_async_callback(self.server.close)

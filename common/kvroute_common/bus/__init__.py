@@ -31,6 +31,9 @@ class Bus(Protocol):
     async def subscribe(self, subject: str, handler: MessageHandler) -> None:
         """Holds from now on, connected or not. A last token of `*` matches any token."""
 
+    async def unsubscribe(self, subject: str, handler: MessageHandler) -> None:
+        """Messages that have already arrived may still be handled."""
+
     async def serve(self, subject: str, handler: RequestHandler) -> None:
         """Like `subscribe`, but what the handler returns is the reply."""
 

@@ -42,6 +42,11 @@ class MemoryBus:
     async def subscribe(self, subject: str, handler: MessageHandler) -> None:
         self._subscriptions.setdefault(subject, []).append(_Subscription(self, handler, False))
 
+    async def unsubscribe(self, subject: str, handler: MessageHandler) -> None:
+        subscriptions = self._subscriptions.pop(subject, [])
+        if kept := [each for each in subscriptions if each != (self, handler, False)]:
+            self._subscriptions[subject] = kept
+
     async def serve(self, subject: str, handler: RequestHandler) -> None:
         self._subscriptions.setdefault(subject, []).append(_Subscription(self, handler, True))
 

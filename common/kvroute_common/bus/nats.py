@@ -11,10 +11,12 @@ import logging
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from nats import errors
 from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from kvroute_common.bus import BusError, MessageHandler, RequestHandler
 from kvroute_common.bus.settings import Security, Server, read_credentials
@@ -37,6 +39,16 @@ MAX_UNREAD_MESSAGES = 2**18
 _Callback = Callable[[Msg], Awaitable[None]]
 
 
+@dataclass(eq=False)
+class _Wanted:
+    """A subscription, which is made again on every connection."""
+
+    subject: str
+    handler: object
+    callback: _Callback
+    made: Subscription | None = None
+
+
 class _Client(Client):
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         """Drops what is unsent. The library would wait for a dead peer to take it."""
@@ -52,7 +64,7 @@ class NatsBus:
         self.max_payload = DEFAULT_MAX_PAYLOAD
         self._servers = random.sample(servers, len(servers))
         self._security = security or Security()
-        self._subscriptions: list[tuple[str, _Callback]] = []
+        self._subscriptions: list[_Wanted] = []
         self._client: Client | None = None
         self._task: asyncio.Task[None] | None = None
         self._closing = False
@@ -77,7 +89,17 @@ class NatsBus:
             if time.monotonic() > self._turn_ends_at:
                 await self._take_turns()
 
-        await self._add_subscription(subject, deliver)
+        await self._add_subscription(_Wanted(subject, handler, deliver))
+
+    async def unsubscribe(self, subject: str, handler: MessageHandler) -> None:
+        for wanted in [
+            w for w in self._subscriptions if (w.subject, w.handler) == (subject, handler)
+        ]:
+            self._subscriptions.remove(wanted)
+            if wanted.made is not None:
+                # If its connection has died, so has it.
+                with contextlib.suppress(errors.Error, OSError):
+                    await wanted.made.unsubscribe()
 
     async def serve(self, subject: str, handler: RequestHandler) -> None:
         async def answer(message: Msg) -> None:
@@ -89,7 +111,7 @@ class NatsBus:
             except Exception:
                 log.exception("a handler of %s failed", subject)
 
-        await self._add_subscription(subject, answer)
+        await self._add_subscription(_Wanted(subject, handler, answer))
 
     async def publish(self, subject: str, payload: bytes) -> None:
         try:
@@ -127,12 +149,12 @@ class NatsBus:
             raise BusError("NATS is not taking messages")
         return client
 
-    async def _add_subscription(self, subject: str, callback: _Callback) -> None:
-        self._subscriptions.append((subject, callback))
+    async def _add_subscription(self, wanted: _Wanted) -> None:
+        self._subscriptions.append(wanted)
         if self._client is not None:
             # If this connection has just died, the next one subscribes.
             with contextlib.suppress(errors.Error):
-                await _subscribe(self._client, subject, callback)
+                await _subscribe(self._client, wanted)
 
     async def _stay_connected(self) -> None:
         for server in itertools.cycle(self._servers):
@@ -176,8 +198,8 @@ class NatsBus:
                 reconnect_time_wait=0,
                 pending_size=0,
             )
-        for subject, callback in self._subscriptions:
-            await _subscribe(client, subject, callback)
+        for wanted in self._subscriptions:
+            await _subscribe(client, wanted)
         self.max_payload = client.max_payload
         self._client = client
 
@@ -223,10 +245,10 @@ class NatsBus:
             log.warning("%s", text)
 
 
-async def _subscribe(client: Client, subject: str, callback: _Callback) -> None:
-    await client.subscribe(
-        subject,
-        cb=callback,
+async def _subscribe(client: Client, wanted: _Wanted) -> None:
+    wanted.made = await client.subscribe(
+        wanted.subject,
+        cb=wanted.callback,
         pending_msgs_limit=MAX_UNREAD_MESSAGES,
         pending_bytes_limit=MAX_UNREAD_BYTES,
     )

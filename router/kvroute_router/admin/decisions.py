@@ -176,11 +176,6 @@ def _found(routed: RoutedRequest | None) -> RoutedRequest:
 
 def _as_json(answer: Answer) -> Handler:
     async def handle(request: web.Request) -> web.Response:
-        try:
-            return json_response(await answer(request))
-        except ApiError as error:
-            response = json_response({"error": error.fields}, error.status)
-            response.headers.update(error.headers)
-            return response
+        return json_response(await answer(request))
 
     return handle

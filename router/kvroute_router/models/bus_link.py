@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 
-from kvroute_common.bus import Bus, BusError
+from kvroute_common.bus import Bus, BusError, MessageHandler
 from kvroute_common.subjects import Subjects
+from kvroute_router.models.alarm import Alarm
 from kvroute_router.routing.core import RoutingCore
-from kvroute_router.routing.state.replicas import MIN_GAP_SECONDS
+from kvroute_router.routing.state.replicas import FULL_SHARE_SECONDS, MIN_GAP_SECONDS
 from kvroute_router.workers import snapshots
 
 
@@ -18,19 +19,20 @@ class BusLink:
         self._core = core
         self._fleet = core.fleet
         self._shares_load = shares_load
-        self._has_chosen = asyncio.Event()
+        self._news = Alarm()
+        self._handlers: dict[str, MessageHandler] = {
+            self._subjects.all_workers: self._on_worker_message
+        }
+        if shares_load:
+            self._handlers[self._subjects.routers] = self._on_replica_message
         self._was_connected = False
         self._fetches: set[asyncio.Task[None]] = set()
         # Pages are applied one to a turn of the loop, however many arrive together.
         self._page_turn = asyncio.Lock()
 
     async def start(self) -> None:
-        await self._bus.subscribe(self._subjects.all_workers, self._on_worker_message)
-        if self._shares_load:
-            await self._bus.subscribe(
-                self._subjects.routers,
-                lambda payload: self._core.on_replica_message(payload, time.monotonic()),
-            )
+        for subject, handler in self._handlers.items():
+            await self._bus.subscribe(subject, handler)
 
     async def call_roll_if_connected(self) -> bool:
         """Once for each connection, asks the sidecars for early heartbeats."""
@@ -40,20 +42,18 @@ class BusLink:
             await self._publish(self._subjects.roll_call, b"")
         return is_new
 
-    async def share_regularly(self) -> None:
+    async def share_load(self) -> None:
+        core, in_flight = self._core, self._core.in_flight
         while self._shares_load:
-            await self._share()
-            await asyncio.sleep(MIN_GAP_SECONDS if self._core.replicas else 10 * MIN_GAP_SECONDS)
+            if payload := core.replicas.share(time.monotonic()):
+                await self._publish(self._subjects.routers, payload)
+            is_busy = core.replicas and (in_flight.open_leases or in_flight.has_news)
+            await self._news.sleep(MIN_GAP_SECONDS if is_busy else FULL_SHARE_SECONDS / 4)
 
     def on_choice(self) -> None:
+        """Shares at once: until other replicas hear of a choice, they may make the same one."""
         if self._core.replicas:
-            self._has_chosen.set()
-
-    async def share_choices(self) -> None:
-        """At once, because until other replicas hear of a choice they may make the same one."""
-        while await self._has_chosen.wait():
-            self._has_chosen.clear()
-            await self._share()
+            self._news.ring()
 
     def fetch_snapshots(self, now: float) -> None:
         if self._fleet.snapshots.has_work:
@@ -66,10 +66,14 @@ class BusLink:
         for task in self._fetches:
             task.cancel()
         await asyncio.gather(*self._fetches, return_exceptions=True)
+        for subject, handler in self._handlers.items():
+            await self._bus.unsubscribe(subject, handler)
 
-    async def _share(self) -> None:
-        if payload := self._core.replicas.share(time.monotonic()):
-            await self._publish(self._subjects.routers, payload)
+    def _on_replica_message(self, payload: bytes) -> None:
+        known = len(self._core.replicas)
+        self._core.on_replica_message(payload, time.monotonic())
+        if len(self._core.replicas) > known:
+            self._news.ring()
 
     def _on_worker_message(self, payload: bytes) -> None:
         self._fleet.on_message(payload, time.monotonic())

@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 
 from kvroute_common.bus import Bus
 from kvroute_common.engine_keys import EngineKeys
+from kvroute_router.base.metrics import Metrics
 from kvroute_router.engines import Dialect, dialect_of
+from kvroute_router.models.alarm import Alarm
 from kvroute_router.models.bus_link import BusLink
 from kvroute_router.models.discovery import follow_dns
 from kvroute_router.models.monitor import Monitor
@@ -17,10 +19,9 @@ from kvroute_router.models.settings import PoolSettings
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import Policy
+from kvroute_router.routing.routed import RoutedRequest
 from kvroute_router.workers.dns_members import DnsMembers
 from kvroute_router.workers.worker import Worker
-
-SWEEP_CHECK_SECONDS = 0.25
 
 
 class ModelPool:
@@ -31,13 +32,17 @@ class ModelPool:
         bus: Bus,
         router_id: str,
         engine_api_key: EngineKeys | str | None = None,
+        metrics: Metrics | None = None,
+        quiet_tick_seconds: float = TICK_SECONDS,
     ) -> None:
+        """While no request waits, the core is ticked only every `quiet_tick_seconds`."""
         self.settings = settings
         is_listed = settings.discover_dns or settings.discover_prefill_dns
         self.core = core = RoutingCore(
             policy,
             settings.routing,
             router_id=router_id,
+            metrics=metrics,
             models=settings.models,
             adapters=settings.adapters,
             members=DnsMembers(settings.engine) if is_listed else None,
@@ -49,10 +54,16 @@ class ModelPool:
         self.monitor = Monitor(core, self.readiness, self.prompts, bus)
         self.link = BusLink(bus, settings.pool, core, settings.share_load)
         self._engine_api_key = engine_api_key
+        self._alarm = Alarm()
+        self._quiet_tick_seconds = quiet_tick_seconds
 
     def dialect(self, worker: Worker | None) -> Dialect:
         """Prompts are rendered before a worker is chosen, for the fleet's spokesman."""
         return dialect_of(worker.engine if worker else self.settings.engine)
+
+    def on_submitted(self, routed: RoutedRequest) -> None:
+        if routed.entry is not None and len(self.core.queue) == 1:
+            self._alarm.ring()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -74,9 +85,7 @@ class ModelPool:
     def _background_work(self) -> Iterator[Coroutine[None, None, None]]:
         settings, fleet = self.settings, self.core.fleet
         yield self._tick()
-        yield self.link.share_regularly()
-        yield self.link.share_choices()
-        yield self._sweep()
+        yield self.link.share_load()
         yield self.monitor.run()
         yield probe_workers(fleet, self._engine_api_key)
         names = ((settings.discover_dns, False), (settings.discover_prefill_dns, True))
@@ -93,11 +102,17 @@ class ModelPool:
             self.link.fetch_snapshots(now)
             self.prompts.use_model(self.core.fleet.model_source)
             self.readiness.update(self.prompts.loading, now)
-            await asyncio.sleep(TICK_SECONDS)
+            while self.core.fleet.sweep() and time.monotonic() < now + TICK_SECONDS:
+                await asyncio.sleep(0)
+            await self._alarm.sleep(self._tick_seconds())
 
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(0 if self.core.fleet.sweep() else SWEEP_CHECK_SECONDS)
+    def _tick_seconds(self) -> float:
+        core = self.core
+        if core.fleet.sweep():
+            return 0.0
+        if core.queue or core.fleet.snapshots.has_work or not self.readiness.is_ready:
+            return TICK_SECONDS
+        return self._quiet_tick_seconds
 
     def _engine_urls(self) -> list[str]:
         workers = self.core.fleet.workers.values()

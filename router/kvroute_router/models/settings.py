@@ -1,13 +1,20 @@
-"""How one pool is set up."""
+"""How the pools are set up."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine
 from kvroute_router.models.discovery import DnsName
 from kvroute_router.routing.settings import RoutingSettings
+
+# The route that takes every name that nothing else does.
+ANY_NAME = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +35,20 @@ class PoolSettings:
 
     def __post_init__(self) -> None:
         check_name("--pool", self.pool)
+
+
+class Share(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One backend of a route."""
+
+    pool: str
+    weight: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    # One of the pool's names, such as an adapter's. By default its base model.
+    model: str | None = None
+
+
+class Catalog(NamedTuple):
+    pools: Mapping[str, PoolSettings] = {}
+    routes: Mapping[str, tuple[Share, ...]] = {}
+    # What is wrong with each entry that could not be read.
+    bad_pools: Mapping[str, str] = {}
+    bad_routes: Mapping[str, str] = {}

@@ -1,6 +1,7 @@
 """Request bodies to prompts, with a local tokenizer and chat template."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from kvroute_router.prompts import request
 from kvroute_router.prompts.chat import MEDIA_MARK, Json, has_media
 from kvroute_router.prompts.model_files import BOM, ModelFiles, read_model_files
 from kvroute_router.prompts.renderer import Renderer
+from kvroute_router.prompts.sharing import shared_cache, shared_tokenizer
 from kvroute_router.prompts.template import ChatTemplate
-from kvroute_router.prompts.token_cache import TokenCache, choose_marker
-from kvroute_router.prompts.tokenizer import PackedTokenizer, rebuild_choices
+from kvroute_router.prompts.token_cache import choose_marker
+from kvroute_router.prompts.tokenizer import rebuild_choices
 
 _SAMPLE_ROLES = ("user", "assistant", "user", "assistant", "user")
 
@@ -22,15 +24,15 @@ class PromptEncoder:
     """Safe to share between threads."""
 
     def __init__(self, files: ModelFiles, *, rebuild: bool, keep_bom: bool = False) -> None:
-        self.files = files
-        self._tokenizer = PackedTokenizer(files, rebuild)
+        self._tokenizer = shared_tokenizer(files, rebuild)
+        self.files = replace(files, tokenizer_json=self._tokenizer.json)
         self._templates = {
             name: ChatTemplate(text if keep_bom else text.removeprefix(BOM), files.special_tokens)
             for name, text in files.templates.items()
         }
         default = self._templates.get("default")
         sample = default.try_render(_SAMPLE_ROLES) if default else ""
-        self.cache = TokenCache(self._tokenizer, choose_marker(self._tokenizer, sample))
+        self.cache = shared_cache(self._tokenizer, choose_marker(self._tokenizer, sample))
         self.vocab_size = self._tokenizer.compiled.get_vocab_size()
 
     def encode_text(self, text: str) -> bytes:

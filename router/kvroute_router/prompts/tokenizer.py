@@ -75,6 +75,7 @@ def _compile(files: ModelFiles, rebuild: bool) -> tokenizers.CompiledTokenizer:
 
 class PackedTokenizer:
     def __init__(self, files: ModelFiles, rebuild: bool) -> None:
+        self.json = files.tokenizer_json
         # A pool of threads would cost more CPU than it saves time.
         tokenizers.set_max_threads(1)
         try:

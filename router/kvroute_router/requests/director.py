@@ -6,6 +6,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvroute_router.base import bodies
@@ -13,9 +14,10 @@ from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MIB
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import PromptError
+from kvroute_router.base.refusals import NO_WORKER
 from kvroute_router.engines.dialect import refuse_client_transfers
 from kvroute_router.models.pool import ModelPool
-from kvroute_router.models.table import ModelTable
+from kvroute_router.models.table import Backend, ModelTable
 from kvroute_router.prompts.request import (
     CHAT,
     COMPLETIONS,
@@ -26,6 +28,7 @@ from kvroute_router.prompts.request import (
 )
 from kvroute_router.requests.keys import Identity, bad_header, claimed_identity
 from kvroute_router.requests.lengths import check_length
+from kvroute_router.routing.backends import BackendChooser, Offer
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
 
@@ -49,6 +52,7 @@ class Director:
 
     def __init__(self, table: ModelTable) -> None:
         self.table = table
+        self._backends = BackendChooser()
         self._has_logged_failure = False
 
     async def prepare(
@@ -68,8 +72,41 @@ class Director:
         _check_counts(path, body)
         refuse_client_transfers(body)
         changes = _deliberate_changes(body, identity)
-        model = _text(body, "model") or None
-        pool = self.table.resolve(model)
+        route.model = _text(body, "model") or None
+        if path == RESPONSES:
+            route.previous_response_id = _text(body, "previous_response_id")
+        # A key for the router is no business of the engines'.
+        authorization = None if identity else headers.get("authorization")
+        backends = self.table.resolve(route.model, route.previous_response_id, route.arrived_at)
+        if len(backends) == 1:
+            return await self._prepare_for(
+                backends[0], path, route, body, raw, changes, authorization
+            )
+        # Each pool has its own tokenizer, template and name for the model.
+        forms = [
+            await self._prepare_for(
+                each, path, replace(route), {**body}, raw, {**changes}, authorization
+            )
+            for each in backends
+        ]
+        offers = [
+            Offer(f.pool.core, f.request, b.weight) for f, b in zip(forms, backends, strict=True)
+        ]
+        return forms[self._backends.choose(offers, time.monotonic())]
+
+    async def _prepare_for(
+        self,
+        backend: Backend,
+        path: str,
+        route: RouteRequest,
+        body: dict[str, Any],
+        raw: bytes,
+        changes: dict[str, Any],
+        authorization: str | None,
+    ) -> Prepared:
+        pool, model, _ = backend
+        if model != route.model:
+            body["model"] = changes["model"] = model
         spokesman = pool.core.fleet.spokesman(model)
         dialect, route.engine = pool.dialect(spokesman), spokesman.engine if spokesman else None
         route.model, edits = dialect.edit_request(path, body, pool.core.fleet.model_names)
@@ -84,11 +121,7 @@ class Director:
         if path == EMBEDDINGS:
             route.by_load = True
             return Prepared(pool, route, body, raw)
-        if path == RESPONSES:
-            route.previous_response_id = _text(body, "previous_response_id")
         route.may_split = dialect.may_split(path, body)
-        # A key for the router is no business of the engines'.
-        authorization = None if identity else headers.get("authorization")
         try:
             await check_length(body, len(raw), pool.core.fleet)
             route.prompts = await pool.prompts.prompts(
@@ -114,7 +147,10 @@ class Director:
             previous_response_id=response_id,
             is_lookup=True,
         )
-        return Prepared(self.table.holder_of(response_id, now), request, {}, b"")
+        pool = self.table.holder_of(response_id, now) or next(iter(self.table.pools.values()), None)
+        if pool is None:
+            raise ApiError.of(NO_WORKER)
+        return Prepared(pool, request, {}, b"")
 
     async def route(self, pool: ModelPool, request: RouteRequest) -> RoutedRequest:
         """Waits for a lease, or raises ApiError. If cancelled, it leaves nothing behind."""
@@ -125,6 +161,7 @@ class Director:
             pool.link.on_choice()
 
         routed = pool.core.submit(request, time.monotonic(), on_decision)
+        pool.on_submitted(routed)
         pool.core.metrics.routing.observe(time.monotonic() - request.arrived_at)
         try:
             await decided.wait()

@@ -5,29 +5,27 @@ from typing import Any
 
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.refusals import unknown_model
-from kvroute_router.models.table import ModelTable
-from kvroute_router.workers.fleet import Fleet
+from kvroute_router.models.table import Backend, ModelTable
 
 _STARTED_AT = int(time.time())
 
 
 def describe_models(table: ModelTable, name: str) -> dict[str, Any]:
     """The model with that name, or the list of them all if the name is empty."""
-    fleets = {n: p.core.fleet for p in table.pools.values() for n in p.core.fleet.model_names}
+    names = dict(table.names())
     if not name:
-        # Clients that take the first entry should get the base model.
-        ordered = sorted(fleets, key=lambda model: fleets[model].model_names[model])
-        return {"object": "list", "data": [_describe(fleets[model], model) for model in ordered]}
-    if name not in fleets:
+        return {"object": "list", "data": [_describe(*each) for each in names.items()]}
+    if name not in names:
         raise ApiError.of(unknown_model(name))
-    return _describe(fleets[name], name)
+    return _describe(name, names[name])
 
 
-def _describe(fleet: Fleet, name: str) -> dict[str, Any]:
+def _describe(name: str, backends: list[Backend]) -> dict[str, Any]:
     lengths = [
         info.max_model_len
-        for worker in fleet.workers.values()
-        if (info := worker.info).max_model_len and (name in info.models or name in info.adapters)
+        for pool, model, _ in backends
+        for worker in pool.core.fleet.workers.values()
+        if (info := worker.info).max_model_len and (model in info.models or model in info.adapters)
     ]
     return {
         "id": name,
