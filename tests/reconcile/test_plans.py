@@ -211,6 +211,17 @@ def test_one_unhealthy_router_decides_cache_routing_and_silence_is_unknown():
     assert state(reported(cluster), "CacheRouting") == ("False", "WrongTokenizer")
 
 
+def test_a_routers_trouble_with_keys_is_a_condition_from_then_on():
+    cluster = Cluster().roll_out(*EVERYTHING)
+    tell(cluster, [0], credentials=RoutingHealth(True, "Valid"))
+    assert reported(cluster).condition("Credentials") is None
+    tell(cluster, [0], credentials=RoutingHealth(False, "BadKeyLines", "line 2"))
+    bad = reported(cluster)
+    assert state(bad, "Credentials") == ("False", "BadKeyLines")
+    tell(cluster, [0], credentials=RoutingHealth(True, "Valid"))
+    assert state(reported(cluster, bad), "Credentials") == ("True", "Valid")
+
+
 def test_a_new_operator_keeps_the_status_until_it_has_asked_the_routers():
     cluster = Cluster().roll_out(*EVERYTHING)
     tell(cluster, [0], actual_hit_rate=0.5)

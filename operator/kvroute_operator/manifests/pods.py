@@ -73,6 +73,16 @@ class Container:
         folder = self.mount(name, f"/etc/kvroute/{name}", {"secret": source})
         return [f"{folder}/{key}" for key in keys]
 
+    def mount_engine_keys(self, secret: str, key: str) -> None:
+        """As files, since a variable would keep its value while engines move to a new key."""
+        sources = [
+            {"secret": {"name": secret, "items": [{"key": name, "path": name}], **optional}}
+            for name, optional in ((key, {}), (f"{key}-previous", {"optional": True}))
+        ]
+        volume = {"projected": {"sources": sources}}
+        folder = self.mount("engine-keys", "/etc/kvroute/engine-keys", volume)
+        self.set("KVROUTE_ENGINE_API_KEY_FILE", folder)
+
     def mount_files(self, files: dict[str, str]) -> None:
         """Files travel in the pod's annotations: a change rolls pods, and old pods keep theirs."""
         items = []

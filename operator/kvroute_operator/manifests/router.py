@@ -90,7 +90,7 @@ def _container(model: Model) -> pods.Container:
         certificate, private_key = container.mount_secret("tls", tls.name, "tls.crt", "tls.key")
         ours += [("--tls-cert", certificate), ("--tls-key", private_key)]
     if key := spec.worker.api_key_secret_ref:
-        container.set_from_secret("KVROUTE_ENGINE_API_KEY", key.name, key.key)
+        container.mount_engine_keys(key.name, key.key)
     container.fields["args"] = merged_args(ours, router.args)
     container.mount_files(engines.template_files(spec))
     container.mount_model(model)

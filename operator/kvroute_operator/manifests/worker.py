@@ -61,7 +61,7 @@ def _sidecar(group: WorkerGroup) -> pods.Container:
     container.set_from_pod("POD_NAME", "metadata.name")
     container.set_from_pod("POD_IP", "status.podIP")
     if key := model.spec.worker.api_key_secret_ref:
-        container.set_from_secret("KVROUTE_ENGINE_API_KEY", key.name, key.key)
+        container.mount_engine_keys(key.name, key.key)
     nats.connect(container, model)
     return container
 

@@ -129,6 +129,16 @@ def _cache_routing(seen: Observed, was: Condition | None) -> Condition:
     return Condition("CacheRouting", "True" if worst.ok else "False", worst.reason, message)
 
 
+def _credentials(seen: Observed, was: Condition | None) -> list[Condition]:
+    """It appears with the first problem."""
+    for found in (router.credentials for router in seen.routers):
+        if found and not found.ok:
+            return [Condition("Credentials", "False", found.reason, found.message)]
+    if was and seen.routers and seen.all_routers_asked:
+        return [Condition("Credentials", "True", "Valid", "the routers' keys are in order")]
+    return []
+
+
 def hit_rate(routers: Sequence[PoolStatus]) -> str | None:
     """What the engines reported, or else what was predicted, weighted by each router's tokens."""
     hits = tokens = 0.0
@@ -187,14 +197,15 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         router=Pods(routers.replicas, routers.ready),
         nats_secret_uid=model.nats_secret_uid or None,
     )
+    shared = [*gateway, *_credentials(seen, old.condition("Credentials"))]
     if isinstance(model, Endpoint):
-        return _dated([*_endpoint_conditions(seen, model, plan), *gateway], old, generation, time)
+        return _dated([*_endpoint_conditions(seen, model, plan), *shared], old, generation, time)
     workers, prefill = seen.progress("worker"), seen.progress("prefill")
     conditions = [
         _ready(seen, old.condition("Ready")),
         *_rollout_conditions(_rolled_out(seen, plan)),
         _cache_routing(seen, old.condition("CacheRouting")),
-        *gateway,
+        *shared,
     ]
     prefill_pods = Pods(prefill.replicas, prefill.ready, _scaled(plan, "prefill"))
     return replace(
