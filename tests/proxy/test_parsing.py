@@ -1,12 +1,14 @@
 import json
+import tracemalloc
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError, EngineFailure
-from kvroute_router.base.limits import MAX_EVENT_BYTES, MAX_JSON_DEPTH
+from kvroute_router.base.limits import MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_TOKENIZED_CHARS
 from kvroute_router.requests import sse
 from support import parsing
 from support.scripted import chunk
@@ -99,6 +101,28 @@ def test_depth_is_measured_exactly_whatever_the_strings_hold(value, wrappers):
     else:
         with pytest.raises(ApiError, match="levels deep"):
             bodies.decode(raw)
+
+
+BLOATED = {
+    "one vast text": lambda: ["世" + "a" * (60 << 20) + "\n😀"],
+    "short strings": lambda: ["世"] * 1_900_000,
+    "deep lists": lambda: json.loads(f"[{','.join(['[' * 100 + ']' * 100] * 7400)}]"),
+}
+
+
+@pytest.mark.parametrize("name", BLOATED)
+def test_decoding_takes_a_bounded_multiple_of_a_body(name):
+    raw = msgspec.json.encode({"model": "é", "prompt": BLOATED[name]()})
+    tracemalloc.start()
+    try:
+        body = bodies.decode(raw)
+        assert (body["model"], bodies.text_chars(body) > MAX_TOKENIZED_CHARS) == ("é", True)
+    except ApiError as error:
+        assert (error.code, name != "one vast text") == ("too_many_values", True)
+    finally:
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 5 * len(raw) + (100 << 20)
 
 
 def test_brackets_in_a_string_of_many_megabytes_are_only_text():

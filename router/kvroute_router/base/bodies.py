@@ -9,7 +9,13 @@ import numpy as np
 
 from kvroute_common.wire import MALFORMED
 from kvroute_router.base.errors import ApiError
-from kvroute_router.base.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from kvroute_router.base.limits import (
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_STRINGS,
+    MAX_JSON_VALUES,
+    MAX_TOKENIZED_CHARS,
+)
 
 # As a value in `edit`, removes the field.
 REMOVE = msgspec.UNSET
@@ -18,14 +24,16 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
 _PIECE_BYTES = 1 << 20
+# A smaller body cannot take 100 MiB, and is far quicker to measure once it is decoded.
+_MEASURED_FIRST_BYTES = 1_500_000
+_VAST_TEXT_BYTES = 4 * MAX_TOKENIZED_CHARS
 _MEDIA_KEYS = frozenset(("url", "data", "image_url", "audio_url", "video_url", "file_data"))
 
 
 def decode(raw: bytes) -> dict[str, Any]:
-    # A smaller body cannot take much memory, and is far quicker to measure once it is decoded.
-    is_large = len(raw) > MAX_JSON_VALUES
-    if is_large:
+    if is_large := len(raw) > _MEASURED_FIRST_BYTES:
         _check_shape(raw)
+        raw = _without_vast_text(raw)
     try:
         body = _decode(raw)
     except MALFORMED as error:
@@ -52,9 +60,29 @@ def _is_plainly_small(document: object, size_bytes: int) -> bool:
     return False
 
 
+def _mask_escapes(raw: bytes) -> bytes:
+    """Leaves no quote but those around strings, and everything in its place."""
+    return raw.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in raw else raw
+
+
+def _without_vast_text(raw: bytes) -> bytes:
+    """Stands plain text in for a string that fills the body and is too long to tokenize anyway.
+
+    One emoji in it would make Python copy it twice, to four bytes a character.
+    """
+    if len(raw) <= _VAST_TEXT_BYTES:
+        return raw
+    masked, middle = _mask_escapes(raw), len(raw) // 2
+    start, end = masked.rfind(b'"', 0, middle) + 1, masked.find(b'"', middle)
+    is_plain = masked.find(b"\\u", start, end) < 0 and masked[start:end].isascii()
+    if is_plain or end - start <= _VAST_TEXT_BYTES:
+        return raw
+    return raw[:start] + b"x" * (MAX_TOKENIZED_CHARS + 1) + raw[end:]
+
+
 def _check_shape(raw: bytes) -> None:
     """Measures the document from its punctuation, before decoding spends memory on it."""
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw
+    unescaped = _mask_escapes(raw)
     depth = values = containers = quotes = 0
     for start in range(0, len(unescaped), _PIECE_BYTES):
         piece = unescaped[start : start + _PIECE_BYTES].translate(None, _NOT_PUNCTUATION)
@@ -71,9 +99,13 @@ def _check_shape(raw: bytes) -> None:
                 raise ApiError(400, "json_too_deep", message)
             depth = int(depths[-1])
             containers += int(opens.sum())
-        if values > MAX_JSON_VALUES or containers > MAX_JSON_CONTAINERS:
+        if (
+            values > MAX_JSON_VALUES
+            or containers > MAX_JSON_CONTAINERS
+            or quotes > 2 * MAX_JSON_STRINGS
+        ):
             message = (
-                f"The body has more than {MAX_JSON_VALUES} values "
+                f"The body has more than {MAX_JSON_VALUES} values, {MAX_JSON_STRINGS} strings "
                 f"or {MAX_JSON_CONTAINERS} arrays and objects."
             )
             raise ApiError(413, "too_many_values", message)

@@ -7,7 +7,10 @@ MAX_HEADER_BYTES = 16 * 1024
 MAX_JSON_DEPTH = 128
 # Decoded, a value takes up to fifty times its bytes. Two million still hold a million token ids.
 MAX_JSON_VALUES = 2_000_000
+MAX_JSON_STRINGS = 500_000
 MAX_JSON_CONTAINERS = 200_000
+# About two million tokens. Rendering can take twelve bytes a character.
+MAX_TOKENIZED_CHARS = 8_000_000
 MAX_MESSAGES = 20_000
 MAX_BATCH_PROMPTS = 2048
 MAX_NAME_CHARS = 256
