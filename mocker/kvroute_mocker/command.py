@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ from kvroute_common import wire
 from kvroute_common.flags import PORT, Number
 from kvroute_common.serving import run_until_signalled
 from kvroute_mocker.config import MockerConfig
+from kvroute_mocker.nodes import Node
 from kvroute_mocker.profiles import host_cache_option, profile_option
 from kvroute_mocker.server import Mocker
 
@@ -114,7 +116,16 @@ DEFAULTS = MockerConfig()
     show_default="300 for sglang, else 30",
     help="How long one side of a hand-off waits for the other.",
 )
-def command(**flags: Any) -> None:
+@click.option(
+    "--nnodes",
+    type=click.IntRange(1, 64),
+    default=1,
+    help="Processes that make up the worker. The first serves, and the others only keep it up.",
+)
+@click.option("--node-rank", type=click.IntRange(0, 63), default=0, help="This one's place.")
+@click.option("--master-addr", default="127.0.0.1", help="Where the first one awaits the others.")
+@click.option("--master-port", type=PORT, default=29501, help="The port there.")
+def command(nnodes: int, node_rank: int, master_addr: str, master_port: int, **flags: Any) -> None:
     """Run a simulated engine: a real scheduler and wire, with no model and no GPU.
 
     \b
@@ -124,11 +135,11 @@ def command(**flags: Any) -> None:
     """
     config = MockerConfig(**flags)
 
-    async def main(stop: asyncio.Event) -> None:
+    async def serve(stop: asyncio.Event) -> None:
         async with Mocker(config) as mocker:
             fields = {"engine": config.engine, "url": mocker.url, "events": mocker.events}
             log.info("serving %s", config.model, extra={"fields": fields})
             await stop.wait()
             await mocker.drain()
 
-    run_until_signalled(main)
+    run_until_signalled(partial(Node(nnodes, node_rank, master_addr, master_port).run, serve))

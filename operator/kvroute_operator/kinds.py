@@ -23,6 +23,7 @@ NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 HTTP_ROUTE = Kind("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes")
 INFERENCE_POOL = Kind("inference.networking.k8s.io/v1", "InferencePool", "inferencepools")
+POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 POD = Kind("v1", "Pod", "pods")
 SECRET = Kind("v1", "Secret", "secrets")
 EVENT = Kind("v1", "Event", "events")
@@ -39,8 +40,9 @@ CHILDREN = {
         CONFIG_MAP,
         HTTP_ROUTE,
         INFERENCE_POOL,
+        POD_GROUP,
     )
 }
 # The operator runs without their CRDs. Helm installs ours only with a chart's first release.
-OPTIONAL = (ENDPOINT, HTTP_ROUTE, INFERENCE_POOL)
+OPTIONAL = (ENDPOINT, HTTP_ROUTE, INFERENCE_POOL, POD_GROUP)
 WATCHED = (*OWNERS, POD, *CHILDREN.values())

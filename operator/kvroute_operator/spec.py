@@ -138,17 +138,21 @@ class EnginePod(Fields, frozen=True):
         ),
     ] = None
     env: Annotated[tuple[EnvVar, ...] | None, about("More variables for the engine.")] = None
+    nodes: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        about("Pods per worker, for a model that spans nodes. The default is 1."),
+    ] = None
     gpus: Annotated[
         Annotated[int, Meta(ge=0, le=128)] | None,
         about(
-            "GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. "
+            "GPUs per pod. Tensor parallelism is `gpus` * `nodes` / `dataParallel`. "
             "The default is the limit in `resources`, or what the parallelism in `args` needs, "
             "or one per rank; the mocker has none."
         ),
     ] = None
     data_parallel: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
-        about("Data-parallel ranks per pod. The default is 1."),
+        about("Data-parallel ranks per worker. The default is 1."),
     ] = None
     host_cache: Annotated[
         str | int | None,
@@ -402,8 +406,8 @@ def _whole_ranks(pool: str) -> Rule:
             chosen = f"(has(self.{source}.{name}) ? self.{source}.{name} : {chosen})"
         return chosen
 
-    divides = f"{value('gpus', 0)} % {value('dataParallel', 1)} == 0"
-    message = "must be a multiple of dataParallel"
+    divides = f"({value('gpus', 0)} * {value('nodes', 1)}) % {value('dataParallel', 1)} == 0"
+    message = "times nodes must be a multiple of dataParallel"
     return Rule(f"!has(self.{pool}) || {divides}", message, f".{pool}.gpus")
 
 

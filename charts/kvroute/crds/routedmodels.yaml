@@ -205,18 +205,23 @@ spec:
                       required:
                       - name
                     description: More variables for the engine.
+                  nodes:
+                    type: integer
+                    minimum: 1
+                    maximum: 64
+                    description: Pods per worker, for a model that spans nodes. The default is 1.
                   gpus:
                     type: integer
                     minimum: 0
                     maximum: 128
-                    description: GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. The default
-                      is the limit in `resources`, or what the parallelism in `args` needs, or one per
-                      rank; the mocker has none.
+                    description: GPUs per pod. Tensor parallelism is `gpus` * `nodes` / `dataParallel`.
+                      The default is the limit in `resources`, or what the parallelism in `args` needs,
+                      or one per rank; the mocker has none.
                   dataParallel:
                     type: integer
                     minimum: 1
                     maximum: 64
-                    description: Data-parallel ranks per pod. The default is 1.
+                    description: Data-parallel ranks per worker. The default is 1.
                   hostCache:
                     anyOf:
                     - type: integer
@@ -477,18 +482,23 @@ spec:
                       required:
                       - name
                     description: More variables for the engine.
+                  nodes:
+                    type: integer
+                    minimum: 1
+                    maximum: 64
+                    description: Pods per worker, for a model that spans nodes. The default is 1.
                   gpus:
                     type: integer
                     minimum: 0
                     maximum: 128
-                    description: GPUs per pod. Tensor parallelism is `gpus` / `dataParallel`. The default
-                      is the limit in `resources`, or what the parallelism in `args` needs, or one per
-                      rank; the mocker has none.
+                    description: GPUs per pod. Tensor parallelism is `gpus` * `nodes` / `dataParallel`.
+                      The default is the limit in `resources`, or what the parallelism in `args` needs,
+                      or one per rank; the mocker has none.
                   dataParallel:
                     type: integer
                     minimum: 1
                     maximum: 64
-                    description: Data-parallel ranks per pod. The default is 1.
+                    description: Data-parallel ranks per worker. The default is 1.
                   hostCache:
                     anyOf:
                     - type: integer
@@ -894,14 +904,16 @@ spec:
             - rule: '!has(self.prefill) || !has(self.gateway) || self.gateway.mode != ''picker'''
               message: 'cannot be picker with a prefill pool: a gateway makes no hand-off'
               fieldPath: .gateway.mode
-            - rule: '!has(self.worker) || (has(self.worker.gpus) ? self.worker.gpus : 0) % (has(self.worker.dataParallel)
-                ? self.worker.dataParallel : 1) == 0'
-              message: must be a multiple of dataParallel
+            - rule: '!has(self.worker) || ((has(self.worker.gpus) ? self.worker.gpus : 0) * (has(self.worker.nodes)
+                ? self.worker.nodes : 1)) % (has(self.worker.dataParallel) ? self.worker.dataParallel
+                : 1) == 0'
+              message: times nodes must be a multiple of dataParallel
               fieldPath: .worker.gpus
-            - rule: '!has(self.prefill) || (has(self.prefill.gpus) ? self.prefill.gpus : (has(self.worker.gpus)
-                ? self.worker.gpus : 0)) % (has(self.prefill.dataParallel) ? self.prefill.dataParallel
+            - rule: '!has(self.prefill) || ((has(self.prefill.gpus) ? self.prefill.gpus : (has(self.worker.gpus)
+                ? self.worker.gpus : 0)) * (has(self.prefill.nodes) ? self.prefill.nodes : (has(self.worker.nodes)
+                ? self.worker.nodes : 1))) % (has(self.prefill.dataParallel) ? self.prefill.dataParallel
                 : (has(self.worker.dataParallel) ? self.worker.dataParallel : 1)) == 0'
-              message: must be a multiple of dataParallel
+              message: times nodes must be a multiple of dataParallel
               fieldPath: .prefill.gpus
             - rule: '!has(self.autoscaling) || !has(oldSelf.autoscaling) || self.replicas in [oldSelf.replicas,
                 1]'
@@ -921,6 +933,14 @@ spec:
                 self.worker.dataParallel > 1)
               message: is not supported on trtllm
               fieldPath: .worker.dataParallel
+            - rule: self.engine != 'trtllm' || !(has(self.worker) && has(self.worker.nodes) && self.worker.nodes
+                > 1)
+              message: is not supported on trtllm
+              fieldPath: .worker.nodes
+            - rule: self.engine != 'trtllm' || !(has(self.prefill) && has(self.prefill.nodes) && self.prefill.nodes
+                > 1)
+              message: is not supported on trtllm
+              fieldPath: .prefill.nodes
             - rule: self.engine != 'trtllm' || !(has(self.prefill) && has(self.prefill.dataParallel) &&
                 self.prefill.dataParallel > 1)
               message: is not supported on trtllm

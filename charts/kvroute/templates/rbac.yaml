@@ -21,7 +21,7 @@ rules:
   - apiGroups: [kvroute.dev]
     resources: [routedmodels/status, modelendpoints/status]
     verbs: [patch]
-  {{- range $group, $resource := dict "apps" "deployments" "" "services, configmaps" "policy" "poddisruptionbudgets" "networking.k8s.io" "networkpolicies" "gateway.networking.k8s.io" "httproutes" "inference.networking.k8s.io" "inferencepools" }}
+  {{- range $group, $resource := dict "apps" "deployments" "" "services, configmaps" "policy" "poddisruptionbudgets" "networking.k8s.io" "networkpolicies" "gateway.networking.k8s.io" "httproutes" "inference.networking.k8s.io" "inferencepools" "scheduling.volcano.sh" "podgroups" }}
   - apiGroups: [{{ $group | quote }}]
     resources: [{{ $resource }}]
     verbs: [get, list, watch, create, patch, delete]

@@ -48,8 +48,10 @@ LAUNCHERS: dict[EngineName, type[Launcher]] = {
 IMAGES = {name: each.image for name, each in LAUNCHERS.items() if each.image}
 
 
-def launcher(spec: Spec, role: Role = "both", at: Addresses = IN_POD) -> Launcher:
-    return LAUNCHERS[spec.engine](spec, role, at)
+def launcher(
+    spec: Spec, role: Role = "both", at: Addresses = IN_POD, follows: bool = False
+) -> Launcher:
+    return LAUNCHERS[spec.engine](spec, role, at, follows)
 
 
 def dialect(spec: Spec) -> Engine:

@@ -1,6 +1,7 @@
 """What every engine's class provides, and what they have in common."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,7 +26,10 @@ Flags = list[tuple[str, ...]]
 
 
 class Addresses(NamedTuple):
-    """Events carry prompts in clear, so their sockets are on loopback. Rank r adds r to a port."""
+    """Events carry prompts in clear, so they leave loopback only for ranks on other nodes.
+
+    Rank r adds r to a port.
+    """
 
     host: str = "0.0.0.0"
     port: int = 8000
@@ -33,6 +37,9 @@ class Addresses(NamedTuple):
     events: str = "tcp://127.0.0.1:5700"
     replay: str = "tcp://127.0.0.1:5800"
     files_dir: str = "/etc/kvroute/files"
+    # Of a worker that spans nodes: each one's name, and the port at which they meet on the first.
+    hosts: tuple[str, ...] = ()
+    meeting_port: int = 29501
 
 
 IN_POD = Addresses()
@@ -40,7 +47,7 @@ IN_POD = Addresses()
 
 @dataclass(frozen=True)
 class Launch:
-    """`$(POD_IP)` and `$(ENGINE_API_KEY)` are left for the kubelet to fill in."""
+    """`$(POD_IP)`, `$(NODE_RANK)` and `$(ENGINE_API_KEY)` are left for the kubelet to fill in."""
 
     command: list[str]
     args: list[str]
@@ -87,6 +94,10 @@ def flags(values: dict[str, object]) -> Flags:
     ]
 
 
+def _with_host(address: str, host: str) -> str:
+    return f"tcp://{host}:{address.rpartition(':')[2]}"
+
+
 def compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
@@ -98,6 +109,8 @@ class Launcher(ABC):
     spec: Spec
     role: Role = "both"
     at: Addresses = IN_POD
+    # Whether this is any node but the first of a worker that spans several.
+    follows: bool = False
 
     # The default. None: the engine is part of kvroute's own image.
     image: ClassVar[str | None]
@@ -140,6 +153,27 @@ class Launcher(ABC):
         return self.sizes.data or self.spec.worker.data_parallel or 1
 
     @property
+    def nodes(self) -> int:
+        return self.spec.worker.nodes or 1
+
+    def _node_of(self, rank: int) -> int:
+        """The one that publishes the rank's events."""
+        return rank * self.nodes // self.ranks
+
+    @property
+    def _has_remote_ranks(self) -> bool:
+        return self._node_of(self.ranks - 1) > 0
+
+    @property
+    def _leader(self) -> str:
+        """The leader binds this, which a socket cannot do by name."""
+        return self.at.hosts[0] if self.follows else "$(POD_IP)"
+
+    def _joining(self, meeting: dict[str, object]) -> Flags:
+        ours = {"--nnodes": self.nodes, "--node-rank": "$(NODE_RANK)", **meeting}
+        return flags(ours) if self.nodes > 1 else []
+
+    @property
     def _gpus_per_tensor_rank(self) -> int:
         return self.ranks * self.sizes.others
 
@@ -157,7 +191,7 @@ class Launcher(ABC):
             if stated is not None:
                 return stated
         needed = (self.sizes.tensor or self._least_tensor_parallel) * self._gpus_per_tensor_rank
-        return 0 if self.is_simulated else needed
+        return 0 if self.is_simulated else math.ceil(needed / self.nodes)
 
     @property
     def _least_tensor_parallel(self) -> int:
@@ -165,7 +199,7 @@ class Launcher(ABC):
 
     @property
     def tensor_parallel(self) -> int:
-        fitting = self.gpus // self._gpus_per_tensor_rank
+        fitting = max(1, self.gpus) * self.nodes // self._gpus_per_tensor_rank
         return self.sizes.tensor or max(self._least_tensor_parallel, fitting)
 
     @property
@@ -182,8 +216,12 @@ class Launcher(ABC):
             yield f"dataParallel is {worker.data_parallel}, but args has {self.ranks} ranks"
         used = self.tensor_parallel * self._gpus_per_tensor_rank
         # With no GPUs the engine runs on CPUs, or gets its devices in some other way.
-        if self.gpus and used != self.gpus:
-            yield f"a worker has {self.gpus} GPUs, but its parallelism needs {used}"
+        if self.gpus and used != self.gpus * self.nodes:
+            yield f"a worker has {self.gpus * self.nodes} GPUs, but its parallelism needs {used}"
+        if self.ranks % self.nodes and self.nodes % self.ranks:
+            yield f"{self.ranks} ranks cannot be spread evenly over {self.nodes} nodes"
+        if self.nodes > 1 and self._given("--node-rank") is not None:
+            yield "--node-rank is set by the operator, for each of the nodes"
         if self.host_cache_bytes and self.host_cache_bytes < MIB:
             yield f"hostCache is {self.host_cache_bytes} bytes: give it a unit, as in 200Gi"
 
@@ -203,13 +241,19 @@ class Launcher(ABC):
 
     def sidecar_args(self) -> list[str]:
         """The flags of `kvroute sidecar` that match `launch`."""
+        events, hosts = self.at.events, None
+        if self._has_remote_ranks:
+            events = _with_host(events, "0.0.0.0")
+            nodes = map(self._node_of, range(self.ranks))
+            hosts = ",".join(self.at.hosts[node] if node else "127.0.0.1" for node in nodes)
         ours = flags(
             {
                 "--engine": self.facts.name,
                 "--engine-url": f"http://127.0.0.1:{self.at.port}",
-                "--events-bind": self.facts.publishes_events and self.at.events,
+                "--events-bind": self.facts.publishes_events and events,
                 "--replay": self.facts.publishes_events and self.at.replay,
                 "--dp-size": self.ranks,
+                "--rank-hosts": hosts,
                 "--role": self.role,
             }
         )
@@ -228,4 +272,7 @@ class Launcher(ABC):
         return [*enabled, (flag, *pairs)] if pairs else []
 
     def _publisher(self) -> dict[str, object]:
-        return {"publisher": "zmq", "endpoint": self.at.events, "replay_endpoint": self.at.replay}
+        events, replay = self.at.events, self.at.replay
+        if self.follows and self._has_remote_ranks:
+            events, replay = _with_host(events, self._leader), _with_host(replay, "$(POD_IP)")
+        return {"publisher": "zmq", "endpoint": events, "replay_endpoint": replay}

@@ -40,13 +40,17 @@ class Mocker(Launcher):
     def sizes(self) -> Sizes:
         return Sizes(data=self._count("--dp-size"))
 
+    def _node_of(self, rank: int) -> int:
+        """The leader simulates them all."""
+        return 0
+
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         yield from self._beside_host_cache("--host-cache-tokens")
 
     def launch(self) -> Launch:
         spec, publishes = self.spec, self.facts.publishes_events
-        host_tokens = self.host_cache_bytes // self.ranks // KV_BYTES_PER_TOKEN
+        host_tokens = self.host_cache_bytes * self.nodes // self.ranks // KV_BYTES_PER_TOKEN
         ours = flags(
             {
                 "--model": served_name(spec),
@@ -63,6 +67,9 @@ class Mocker(Launcher):
                 "--bootstrap-port": self.role == "prefill" and BOOTSTRAP_PORT,
                 "--log-format": "json",
             }
+        )
+        ours += self._joining(
+            {"--master-addr": self._leader, "--master-port": self.at.meeting_port}
         )
         if not self.loads_adapters:
             ours += [("--adapter", adapter.name) for adapter in spec.adapters or ()]

@@ -58,8 +58,15 @@ class Sglang(Launcher):
     @property
     def _has_dp_attention(self) -> bool:
         """The ranks then lie inside the tensor-parallel group, and are not copies of it."""
-        asked = self._given(OLD_DP_ATTENTION) is not None
-        return asked or (self._count("--attn-dp-size") or 1) > 1
+        asked = (
+            self._given(OLD_DP_ATTENTION) is not None or (self._count("--attn-dp-size") or 1) > 1
+        )
+        # Copies cannot be on several nodes.
+        return asked or (self.nodes > 1 and self.ranks > 1)
+
+    def _node_of(self, rank: int) -> int:
+        """Only the first pipeline stage publishes, and it takes whole nodes."""
+        return rank * max(1, self.nodes // self.sizes.others) // self.ranks
 
     @property
     def _is_old_form(self) -> bool:
@@ -88,6 +95,8 @@ class Sglang(Launcher):
         yield from self._beside_host_cache("--hicache-size", "--hicache-ratio")
         if self._is_old_form and not self.spec.worker.image:
             yield f"{self.image} has no {OLD_DP_ATTENTION}: set dataParallel in place of --dp-size"
+        if self.nodes > 1 and (self._count("--dp-size") or 1) > 1 and not self._is_old_form:
+            yield "--dp-size cannot span nodes: set dataParallel in its place"
         if self.host_cache_bytes and not self._host_gigabytes:
             yield "hostCache must be at least 1G for each GPU"
         if self.tensor_parallel % self._least_tensor_parallel:
@@ -118,6 +127,11 @@ class Sglang(Launcher):
                 "--disaggregation-bootstrap-port": role == "prefill" and BOOTSTRAP_PORT,
             }
         )
+        ours += self._joining({"--dist-init-addr": f"{self._leader}:{self.at.meeting_port}"})
+        # Otherwise every health check generates a token and takes a second.
+        env = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+        if self.nodes > 1:
+            env["SGLANG_HOST_IP"] = "$(POD_IP)"
         adapters = self._adapters(
             "--lora-paths", {"--lora-target-modules": self.loads_adapters and "all"}
         )
@@ -125,8 +139,7 @@ class Sglang(Launcher):
         return Launch(
             ["python3", "-m", "sglang.launch_server"],
             [each for each in args if each != OLD_DP_ATTENTION or self._is_old_form],
-            # Otherwise every health check generates a token and takes a second.
-            {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"},
+            env,
             template_files(spec),
             {"bootstrap": BOOTSTRAP_PORT} if role == "prefill" else {},
         )

@@ -33,6 +33,8 @@ class Trtllm(Launcher):
         _unsupported("adapters", "size(self.adapters) > 0"),
         _unsupported("worker.apiKeySecretRef"),
         _unsupported("worker.dataParallel", "self.worker.dataParallel > 1"),
+        _unsupported("worker.nodes", "self.worker.nodes > 1"),
+        _unsupported("prefill.nodes", "self.prefill.nodes > 1"),
         _unsupported("prefill.dataParallel", "self.prefill.dataParallel > 1"),
         Rule(
             "self.engine == 'trtllm' || !has(self.worker.engineConfig)",

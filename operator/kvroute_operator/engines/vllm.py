@@ -33,6 +33,7 @@ class Vllm(Launcher):
             "-pp": "--pipeline-parallel-size",
             "-dp": "--data-parallel-size",
             "-pcp": "--prefill-context-parallel-size",
+            "-r": "--node-rank",
             "-asc": "--api-server-count",
         }
     )
@@ -70,8 +71,8 @@ class Vllm(Launcher):
         if self.role != "both":
             connectors.append({"kv_connector": "NixlConnector", "kv_role": "kv_both"})
         if self.host_cache_bytes:
-            # Each rank takes this much. Its events otherwise name a chunk by its last block alone.
-            size = self.host_cache_bytes // self.ranks
+            # For each rank, over all its nodes. Plain events name only a chunk's last block.
+            size = self.host_cache_bytes * self.nodes // self.ranks
             tier = {"cpu_bytes_to_use": size, "self_describing_kv_events": True}
             connectors.append(_configured("OffloadingConnector", tier))
         if len(connectors) > 1:
@@ -101,10 +102,16 @@ class Vllm(Launcher):
                 # The router has the engine render what it cannot itself.
                 "--enable-scale-out": self._has_render_routes,
                 # Each API server has a store of its own.
-                "--api-server-count": stores and 1,
+                "--api-server-count": stores and not self.follows and 1,
+                "--headless": self.follows,
             }
         )
+        ours += self._joining(
+            {"--master-addr": self._leader, "--master-port": self.at.meeting_port}
+        )
         env = {"VLLM_API_KEY": "$(ENGINE_API_KEY)"} if spec.worker.api_key_secret_ref else {}
+        if self.nodes > 1:
+            env["VLLM_HOST_IP"] = "$(POD_IP)"
         if stores:
             env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
         if transfers:
@@ -114,6 +121,9 @@ class Vllm(Launcher):
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         adapters = self._adapters("--lora-modules", {"--max-loras": ADAPTERS_PER_BATCH})
         args = self._with_given(adapters + ours)
+        if self.follows and self._given("--api-server-count"):
+            # A follower refuses to have any. The last use of a flag counts.
+            args += ["--api-server-count", "0"]
         ports = {"nixl": NIXL_PORT} if transfers else {}
         return Launch(
             ["vllm", "serve"], [model_source(spec), *args], env, template_files(spec), ports

@@ -8,6 +8,7 @@ import msgspec
 from kvroute_operator import engines
 from kvroute_operator.manifests import pods
 from kvroute_operator.manifests.group import WorkerGroup
+from kvroute_operator.manifests.model import NODE_RANK_LABEL, WORKER_LABEL
 from kvroute_operator.merge import merged
 from kvroute_operator.quantities import GIB, amount, memory
 from kvroute_operator.spec import InvalidSpecError, Object, Worker
@@ -19,6 +20,18 @@ DRAIN_HOOK = f"touch {DRAIN_DIR}/drain; until [ -e {DRAIN_DIR}/done ]; do sleep 
 # A failed liveness probe also runs that hook, and the files outlive the container.
 UNDRAIN_HOOK = f"rm -f {DRAIN_DIR}/drain {DRAIN_DIR}/done"
 STARTUP_PROBE_SECONDS = 2
+# A follower's engine must outlive its leader's drain, so this hook ends when the leader does.
+FOLLOW_HOOK = """\
+import contextlib, http.client, os, socket, sys, time
+with contextlib.suppress(OSError, http.client.HTTPException):
+    address = socket.gethostbyname(os.environ["LEADER_HOST"])
+    while True:
+        connection = http.client.HTTPConnection(address, int(sys.argv[1]), timeout=10)
+        connection.request("GET", "/health")
+        if connection.getresponse().status != 200:
+            break
+        time.sleep(1)
+"""
 # Engines keep weights and compiled kernels under their home.
 HOME_DIR = "/var/cache/kvroute"
 MEMORY_PER_GPU = 8 * GIB
@@ -73,11 +86,25 @@ def _give_home(container: pods.Container, worker: Worker) -> None:
     container.set("USER", "kvroute")
 
 
-def engine_container(group: WorkerGroup) -> pods.Container:
+def _serving(group: WorkerGroup, launch: engines.Launch) -> Object:
+    probes = max(1, math.ceil(group.model.spec.worker.startup_seconds / STARTUP_PROBE_SECONDS))
+    return {
+        "ports": pods.ports(http=engines.IN_POD.port, **launch.ports),
+        "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, probes),
+        "readinessProbe": pods.probe("/health", "http", 2, failures=3),
+        "livenessProbe": pods.probe("/health", "http", 10, failures=6),
+        "lifecycle": {
+            "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
+            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
+        },
+    }
+
+
+def engine_container(group: WorkerGroup, follows: bool = False) -> pods.Container:
     """Raises InvalidSpecError. Pods that keep a recorded template never come here."""
     if conflict := next(_conflicts(group), None):
         raise InvalidSpecError(f"{group.name}: {conflict}")
-    model, worker, engine = group.model, group.model.spec.worker, group.engine
+    model, worker, engine = group.model, group.model.spec.worker, group.launcher(follows)
     if engine.is_simulated:
         container = pods.own_container(model, "engine")
     else:
@@ -87,27 +114,28 @@ def engine_container(group: WorkerGroup) -> pods.Container:
         # Ranks talk through shared memory, of which a container gets only 64 MB.
         container.mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
     launch = engine.launch()
-    startup_probes = max(1, math.ceil(worker.startup_seconds / STARTUP_PROBE_SECONDS))
     container.fields |= {
         "image": worker.image or container.fields["image"],
         "command": launch.command,
         "args": launch.args,
-        "ports": pods.ports(http=engines.IN_POD.port, **launch.ports),
         "resources": _resources(group),
-        "startupProbe": pods.probe("/health", "http", STARTUP_PROBE_SECONDS, startup_probes),
-        "readinessProbe": pods.probe("/health", "http", 2, failures=3),
-        "livenessProbe": pods.probe("/health", "http", 10, failures=6),
-        "lifecycle": {
-            "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
-            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
-        },
     }
+    if engine.nodes > 1:
+        container.set_from_label("WORKER_NAME", WORKER_LABEL)
+        container.set_from_label("NODE_RANK", NODE_RANK_LABEL)
+    if follows:
+        # It has no probes: only the leader can tell whether the worker is well.
+        hook = ["python3", "-c", FOLLOW_HOOK, str(engine.at.port)]
+        container.fields["lifecycle"] = {"preStop": {"exec": {"command": hook}}}
+        container.set("LEADER_HOST", engine.at.hosts[0])
+    else:
+        container.fields |= _serving(group, launch)
+        container.mount("drain", DRAIN_DIR)
     container.set_from_pod("POD_IP", "status.podIP")
     if key := worker.api_key_secret_ref:
         container.set_from_secret("ENGINE_API_KEY", key.name, key.key)
     for name, value in launch.env.items():
         container.set(name, value)
-    container.mount("drain", DRAIN_DIR)
     container.mount_files(launch.files)
     container.mount_model(model)
     _give_home(container, worker)

@@ -7,7 +7,7 @@ from msgspec.structs import replace as with_fields
 
 from kvroute_common.wire import Role
 from kvroute_operator import engines
-from kvroute_operator.manifests.model import Model
+from kvroute_operator.manifests.model import FOLLOWERS, Model
 from kvroute_operator.spec import EnginePod
 
 # `worker` is the main pool.
@@ -34,4 +34,12 @@ class WorkerGroup:
 
     @property
     def engine(self) -> engines.Launcher:
-        return engines.launcher(self.model.spec, self.role)
+        return self.launcher(follows=False)
+
+    def launcher(self, follows: bool) -> engines.Launcher:
+        """`$(WORKER_NAME)` is left for the kubelet to fill in."""
+        hosts = tuple(
+            f"$(WORKER_NAME)-{rank}.{self.model.host(FOLLOWERS[self.name] if rank else self.name)}"
+            for rank in range(self.model.spec.worker.nodes or 1)
+        )
+        return engines.launcher(self.model.spec, self.role, engines.Addresses(hosts=hosts), follows)

@@ -16,13 +16,17 @@ ENDPOINT_LABEL = "kvroute.dev/endpoint"
 SERVED_BY_LABEL = "kvroute.dev/served-by"
 POOL_LABEL = "kvroute.dev/pool"
 ROLE_LABEL = "kvroute.dev/role"
+# On the pods of a worker that spans nodes: its name, and their place in it.
+WORKER_LABEL = "kvroute.dev/worker"
+NODE_RANK_LABEL = "kvroute.dev/node-rank"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 # On a pod: a hash of its owner's ConfigMap.
 CONFIG_ANNOTATION = "kvroute.dev/config"
 MAX_NAME_LENGTH = 63
 
 # What a child belongs to: a group of workers, the routers or the bus.
-Part = Literal["worker", "prefill", "router", "nats"]
+Part = Literal["worker", "prefill", "router", "nats", "worker-follower", "prefill-follower"]
+FOLLOWERS: dict[Part, Part] = {"worker": "worker-follower", "prefill": "prefill-follower"}
 Mesh = Literal["none", "sidecar", "ambient"]
 
 

@@ -54,6 +54,9 @@ class Container:
     def set_from_pod(self, name: str, path: str) -> None:
         self.env.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
 
+    def set_from_label(self, name: str, label: str) -> None:
+        self.set_from_pod(name, f"metadata.labels['{label}']")
+
     def set_from_secret(self, name: str, secret: str, key: str) -> None:
         self.env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
 

@@ -34,6 +34,7 @@ HASHED = {
     "worker.apiKeySecretRef",
     "worker.drainSeconds",
     "worker.startupSeconds",
+    "worker.nodes",
     "worker.hostCache",
     "worker.rdma",
     "worker.cacheVolume",

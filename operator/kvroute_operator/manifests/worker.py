@@ -1,6 +1,7 @@
 """A pool's Deployment: an engine and its sidecar in each pod."""
 
 import json
+from collections.abc import Callable
 
 import msgspec
 
@@ -9,7 +10,7 @@ from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
 from kvroute_operator.manifests.engine import DRAIN_DIR, DRAIN_HOOK, UNDRAIN_HOOK, engine_container
 from kvroute_operator.manifests.group import WorkerGroup
-from kvroute_operator.manifests.model import ROLE_LABEL, Model
+from kvroute_operator.manifests.model import FOLLOWERS, ROLE_LABEL, WORKER_LABEL, Model, Part
 from kvroute_operator.manifests.spec_hash import spec_hash
 from kvroute_operator.merge import merged_args
 from kvroute_operator.spec import Object
@@ -60,23 +61,33 @@ def _sidecar(group: WorkerGroup) -> pods.Container:
     container.fields["args"] = merged_args(ours, group.engine.sidecar_args())
     container.set_from_pod("POD_NAME", "metadata.name")
     container.set_from_pod("POD_IP", "status.podIP")
+    if group.engine.nodes > 1:
+        container.set_from_label("WORKER_NAME", WORKER_LABEL)
     if key := model.spec.worker.api_key_secret_ref:
         container.mount_engine_keys(key.name, key.key)
     nats.connect(container, model)
     return container
 
 
-def _template(group: WorkerGroup) -> Object:
+def _without_sidecar(template: Object) -> None:
+    """What the user's podTemplate sets for the sidecar would otherwise make one, with no image."""
+    given = template["spec"].pop("initContainers", ())
+    if others := [each for each in given if each.get("name") != "sidecar"]:
+        template["spec"]["initContainers"] = others
+
+
+def worker_template(group: WorkerGroup, follows: bool = False) -> Object:
     model, worker = group.model, group.model.spec.worker
     spec: Object = {"terminationGracePeriodSeconds": worker.drain_seconds + ENGINE_EXIT_SECONDS}
     if group.engine.gpus:
         spec["tolerations"] = [
             {"key": worker.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         ]
-    containers = engine_container(group), _sidecar(group)
-    template = pods.pod_template(
-        model, group.name, *containers, overlay=worker.pod_template, **spec
-    )
+    containers = [engine_container(group, follows), *([] if follows else [_sidecar(group)])]
+    part: Part = FOLLOWERS[group.name] if follows else group.name
+    template = pods.pod_template(model, part, *containers, overlay=worker.pod_template, **spec)
+    if follows:
+        _without_sidecar(template)
     template["metadata"]["labels"][ROLE_LABEL] = group.role
     return template
 
@@ -95,14 +106,19 @@ def _loads_adapters(template: Object) -> bool:
     return any(each["name"] == pods.CONFIG_VOLUME for each in template["spec"]["volumes"])
 
 
-def _current_template(group: WorkerGroup, live: Object | None) -> tuple[Object, str]:
-    """With its hash, which leaves out the adapters where the sidecar loads them."""
+def current_template(
+    group: WorkerGroup, live: Object | None, make: Callable[[WorkerGroup], Object]
+) -> tuple[Object, dict[str, str]]:
+    """With the annotations that record it. The hash leaves out adapters that a sidecar loads."""
     whole = spec_hash(group.model, group.role)
     without = spec_hash(group.model, group.role, with_adapters=False)
     template = _recorded_template(live, without)
     if not (template and _loads_adapters(template)):
-        template = _recorded_template(live, whole) or _template(group)
-    return template, without if _loads_adapters(template) else whole
+        template = _recorded_template(live, whole) or make(group)
+    return template, {
+        SPEC_HASH_ANNOTATION: without if _loads_adapters(template) else whole,
+        TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),
+    }
 
 
 def timing(group: WorkerGroup) -> Object:
@@ -119,11 +135,8 @@ def worker_deployment(model: Model, role: Role, replicas: int, live: Object | No
     So a new operator restarts no GPU pod, and drift is still repaired.
     """
     group = WorkerGroup.of(model, role)
-    template, hashed = _current_template(group, live)
+    template, record = current_template(group, live, worker_template)
     surge = model.spec.rollout.max_surge
     manifest = pods.deployment(model, group.name, replicas, template, surge, **timing(group))
-    manifest["metadata"]["annotations"] = {
-        SPEC_HASH_ANNOTATION: hashed,
-        TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),
-    }
+    manifest["metadata"]["annotations"] = record
     return manifest

@@ -12,6 +12,7 @@ from kvroute_operator.manifests.group import GroupName, WorkerGroup
 from kvroute_operator.manifests.model import (
     COMPONENT_LABEL,
     CONFIG_ANNOTATION,
+    FOLLOWERS,
     POOL_LABEL,
     Part,
     digest,
@@ -37,6 +38,8 @@ class Scaler(NamedTuple):
 class Plan:
     manifests: list[Object] = field(default_factory=list)
     obsolete: list[Ref] = field(default_factory=list)
+    # Neither made nor deleted.
+    kept: list[Ref] = field(default_factory=list)
     # By pod. To be set before the manifests are applied; the lowest is removed first.
     deletion_costs: dict[str, int] = field(default_factory=dict)
     # By pod: a new CONFIG_ANNOTATION, to be set after them. None removes it.
@@ -94,7 +97,10 @@ def _add_pool(plan: Plan, seen: Observed, role: Role, replicas: int) -> int:
         replicas = seen.progress(group.name).desired
     coldest = coldest_first(seen.routers) if seen.routers else None
     changes = workload_for(group, seen).changes(replicas, coldest)
-    plan.manifests += changes.manifests
+    plan.manifests += [
+        each for each in changes.manifests if each["kind"] not in seen.unserved_kinds
+    ]
+    plan.kept += changes.kept
     plan.deletion_costs |= changes.deletion_costs
     return replicas
 
@@ -140,12 +146,15 @@ def make_plan(seen: Observed, scalers: Mapping[Part, Scaler], now: float) -> Pla
     plan.manifests += fronts.router_manifests(seen)
     plan.manifests = [stamped(manifest) for manifest in plan.manifests]
 
-    wanted = {Ref.of(manifest) for manifest in plan.manifests}
+    wanted = {Ref.of(manifest) for manifest in plan.manifests} | set(plan.kept)
     keeps_prefill = model.spec.prefill is None and _still_decoding(seen)
     if fronts.move_awaits(seen):
         wanted |= {ref for ref, live in seen.children.items() if fronts.is_own_front(live)}
     for ref, live in seen.children.items():
-        in_prefill = live["metadata"].get("labels", {}).get(POOL_LABEL) == "prefill"
+        in_prefill = live["metadata"].get("labels", {}).get(POOL_LABEL) in (
+            "prefill",
+            FOLLOWERS["prefill"],
+        )
         if not (ref in wanted or is_ending(live) or (in_prefill and keeps_prefill)):
             plan.obsolete.append(ref)
     return plan

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
-from kvroute_operator.manifests.model import Part
+from kvroute_operator.manifests.model import FOLLOWERS, Part
 from kvroute_operator.planning.observed import Observed, condition, is_ending
 from kvroute_operator.spec import Object
 
@@ -66,14 +66,17 @@ def _pod_problems(seen: Observed, part: Part, pod: Object) -> Iterator[Problem]:
 
 
 def problems(seen: Observed, part: Part) -> Iterator[Problem]:
-    failure = condition(seen.deployment(part) or {}, "ReplicaFailure")
-    if failure.get("status") == "True":
-        # A quota or an admission policy. The pod's name differs on every try.
-        cause = re.sub(r'^pods "[^"]*" is ', "", failure.get("message", ""))
-        yield Problem("PodsRefused", f"{part} pods cannot be created: {cause}")
+    for child in (seen.deployment(part) or {}, *seen.labelled(part)):
+        failure = condition(child, "ReplicaFailure")
+        if failure.get("status") == "True":
+            # A quota or an admission policy. The pod's name differs on every try.
+            cause = re.sub(r'^pods "[^"]*" is ', "", failure.get("message", ""))
+            yield Problem("PodsRefused", f"{part} pods cannot be created: {cause}")
     for pod in sorted(seen.pods(part), key=lambda pod: pod["metadata"]["name"]):
         if not is_ending(pod):
             yield from _pod_problems(seen, part, pod)
+    if part in FOLLOWERS:
+        yield from problems(seen, FOLLOWERS[part])
 
 
 def waits_for_volumes(pod: Object) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from kvroute_common.wire import Role
+from kvroute_operator.kinds import DEPLOYMENT
 from kvroute_operator.manifests.worker import worker_deployment
 from kvroute_operator.workloads.base import Changes, Workload
-from kvroute_operator.workloads.live import Progress, is_ending, role_of
+from kvroute_operator.workloads.live import Progress, Ref, is_ending, role_of
 
 
 class DeploymentWorkload(Workload):
@@ -13,6 +14,9 @@ class DeploymentWorkload(Workload):
     def role(self) -> Role | None:
         deployment = self.live.deployment(self.group.name)
         return role_of(deployment["spec"]["template"]) if deployment else None
+
+    def own_children(self) -> list[Ref]:
+        return [Ref(DEPLOYMENT.name, self.group.model.part_name(self.group.name))]
 
     def progress(self) -> Progress:
         return Progress.of(self.live.deployment(self.group.name))

@@ -42,6 +42,8 @@ class Progress(NamedTuple):
     # Whether the counts describe its latest spec.
     current: bool = False
     stalled: bool = False
+    # Those that have been ready for long enough to take an old one's place.
+    available: int = 0
 
     @classmethod
     def of(cls, deployment: Object | None) -> "Progress":
@@ -57,6 +59,7 @@ class Progress(NamedTuple):
             ready=status.get("readyReplicas", 0),
             current=current,
             stalled=current and overdue,
+            available=status.get("availableReplicas", 0),
         )
 
     @property
@@ -76,6 +79,12 @@ class Live:
 
     def deployment(self, part: Part) -> Object | None:
         return self.children.get(Ref(DEPLOYMENT.name, self.model.part_name(part)))
+
+    def labelled(self, part: Part) -> list[Object]:
+        """Its children, of every kind."""
+        wanted = self.model.selector(part).items()
+        children = self.children.values()
+        return [each for each in children if wanted <= each["metadata"].get("labels", {}).items()]
 
     def pods(self, part: Part) -> list[Object]:
         """Those that are running or about to, with those that are draining."""
