@@ -22,6 +22,7 @@ from kvroute_mocker.api.messages import Messages
 from kvroute_mocker.api.replies import json_response
 from kvroute_mocker.api.responses import Responses
 from kvroute_mocker.api.runner import Runner
+from kvroute_mocker.api.scores import Scores
 from kvroute_mocker.api.tokens import Tokens
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.dialects.base import Dialect
@@ -167,6 +168,7 @@ class Mocker:
                 *Responses(runner).routes(),
                 *Messages(runner).routes(),
                 *Tokens(runner).routes(),
+                *Scores(runner).routes(),
             ]
         )
         return application

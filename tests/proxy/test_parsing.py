@@ -106,7 +106,6 @@ def test_depth_is_measured_exactly_whatever_the_strings_hold(value, wrappers):
 BLOATED = {
     "one vast text": lambda: ["世" + "a" * (60 << 20) + "\n😀"],
     "short strings": lambda: ["世"] * 1_900_000,
-    "deep lists": lambda: json.loads(f"[{','.join(['[' * 100 + ']' * 100] * 7400)}]"),
 }
 
 

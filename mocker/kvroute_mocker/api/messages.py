@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_mocker.api.call import MESSAGES, Call
 from kvroute_mocker.api.replies import json_response, named_events, stream_response
 from kvroute_mocker.api.runner import Runner
@@ -17,7 +18,16 @@ class Messages:
         self._runner = runner
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(MESSAGES, self._create)]
+        return [web.post(MESSAGES, self._create), web.post(f"{MESSAGES}/count_tokens", self._count)]
+
+    async def _count(self, http: web.Request) -> web.Response:
+        try:
+            call = await self._runner.dialect.read_call(http, MESSAGES)
+            self._runner.dialect.adapter(call)
+            (prompt,) = await self._runner.tokenize(call)
+        except ApiError as error:
+            return json_response(_error(error), error.status)
+        return json_response({"input_tokens": len(prompt) // TOKEN_BYTES})
 
     async def _create(self, http: web.Request) -> web.StreamResponse:
         try:

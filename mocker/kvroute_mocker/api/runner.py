@@ -1,7 +1,7 @@
 """From a checked call to a generation that runs in the engine, and its clean-up."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from zlib import crc32
 
@@ -40,6 +40,11 @@ class Runner:
         if (call.http.content_length or 0) > MAX_INLINE_BYTES:
             return await asyncio.to_thread(self._tokenize, call)
         return self._tokenize(call)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        if not all(0 <= id_ < self._encoder.vocab_size for id_ in token_ids):
+            raise ApiError(400, "A token id is out of vocabulary")
+        return self._encoder.decode(token_ids)
 
     @asynccontextmanager
     async def run(self, call: Call) -> AsyncIterator[Generation]:

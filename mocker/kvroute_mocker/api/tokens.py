@@ -5,13 +5,19 @@ import math
 import random
 from array import array
 
+import msgspec
 from aiohttp import web
 
 from kvroute_mocker.api.call import CHAT, COMPLETIONS, EMBEDDINGS, parse_call, read_body
 from kvroute_mocker.api.replies import json_response
 from kvroute_mocker.api.runner import Runner
+from kvroute_mocker.errors import convert
 
 EMBEDDING_DIMENSIONS = 64
+
+
+class _Ids(msgspec.Struct):
+    tokens: list[int]
 
 
 class Tokens:
@@ -23,6 +29,10 @@ class Tokens:
         return [
             web.post(EMBEDDINGS, self._embed),
             *(web.post(path, self._tokenize) for path in self._dialect.tokenize_paths),
+            *(
+                web.post(path.replace("/tokenize", "/detokenize"), self._detokenize)
+                for path in self._dialect.tokenize_paths
+            ),
             *(web.post(path, self._render) for path in self._dialect.render_paths),
         ]
 
@@ -57,6 +67,10 @@ class Tokens:
         return json_response(
             {"count": len(token_ids), "max_model_len": max_model_len, "tokens": token_ids}
         )
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        text = self._runner.detokenize(convert(await read_body(http), _Ids).tokens)
+        return json_response({self._dialect.detokenized_field: text})
 
     async def _render(self, http: web.Request) -> web.Response:
         call = await self._dialect.read_call(http, http.path.removesuffix("/render"))

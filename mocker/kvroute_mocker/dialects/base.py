@@ -65,7 +65,11 @@ class Dialect(Observer, ABC):
     stop_string_field = "stop_reason"
     health_paths: tuple[str, ...] = ("/health", "/health_generate")
     tokenize_paths: tuple[str, ...] = ()
+    # Where `/detokenize` puts its text.
+    detokenized_field = "prompt"
     render_paths: tuple[str, ...] = ()
+    # Each with the shape of its answer, as `api/scores.py` names them.
+    score_paths: ClassVar[Mapping[str, str]] = {}
     media: ClassVar[Mapping[Tier, str]] = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
     signed_hashes = True
     drains_on_sigterm = False

@@ -1,6 +1,6 @@
 """SGLang 1.0.1, with metrics and cache reports on, and a passive health check."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, ClassVar
 
@@ -62,6 +62,13 @@ class Sglang(Dialect):
     stop_string_field = "matched_stop"
     health_paths = (*Dialect.health_paths, "/ready")
     tokenize_paths = ("/tokenize", "/v1/tokenize")
+    detokenized_field = "text"
+    score_paths: ClassVar[Mapping[str, str]] = {
+        "/v1/score": "score rows",
+        "/v1/rerank": "bare ranking",
+        "/v1/classify": "classes",
+        "/v1/audio/transcriptions": "transcript",
+    }
     drains_on_sigterm = True
 
     def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:

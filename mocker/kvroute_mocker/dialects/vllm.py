@@ -1,7 +1,7 @@
 """vLLM 0.32, with prompt token details on, and NixlConnector in a prefill or decode role."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import msgspec
@@ -71,6 +71,12 @@ class Vllm(Dialect):
     signature: ClassVar = FINGERPRINT
     tokenize_paths = ("/tokenize",)
     render_paths = (f"{CHAT}/render", f"{COMPLETIONS}/render")
+    score_paths: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("/score", "/v1/score"), "scores"),
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), "ranking"),
+        **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), "transcript"),
+        "/classify": "classes",
+    }
     signed_hashes = False
 
     def __init__(self, config: MockerConfig, publisher: Publisher | None) -> None:
