@@ -18,7 +18,7 @@ async def post():
 
 @pytest.mark.parametrize("engine", ENGINES)
 async def test_counted_tokens_are_those_that_a_message_then_uses(start, post, engine):
-    mocker, body = await start(engine=engine), {"messages": [user("one two three")]}
+    mocker, body = await start(engine=engine), {"messages": user("one two three")}
     counted = await post(mocker, "/v1/messages/count_tokens", body)
     usage = (await post(mocker, "/v1/messages", {**body, "max_tokens": 1}))["usage"]
     assert counted["input_tokens"] == sum(usage.values()) - usage["output_tokens"] > 3
