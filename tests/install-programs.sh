@@ -11,9 +11,9 @@ done
 ((${#missing[@]})) || exit 0
 
 if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
-  echo "The tests need more programs. On Debian, run:" >&2
+  echo "Tests that need a missing program will be skipped. On Debian, run:" >&2
   echo "  sudo apt-get install --no-install-recommends ${missing[*]}" >&2
-  exit 1
+  exit 0
 fi
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"

@@ -30,7 +30,8 @@ retry() {
 container_engine() {
   local engine
   for engine in docker podman; do
-    if timeout 20 "$engine" info >/dev/null 2>&1; then
+    # A daemon that is down can hang. macOS has no `timeout`, but it and Debian have Perl.
+    if perl -e 'alarm 20; exit !!system @ARGV' "$engine" info >/dev/null 2>&1; then
       echo "$engine"
       return
     fi

@@ -63,6 +63,11 @@ class Model:
         pods = self.kube.list("Pod", self.namespace, selector)
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
+    def serving_pods(self):
+        """The workers' pods, without the followers of those that span nodes."""
+        rank = "kvroute.dev/node-rank"
+        return [p for p in self.pods("worker") if p["metadata"]["labels"].get(rank, "0") == "0"]
+
     def router_urls(self):
         return [f"http://{pod['status']['podIP']}:8000" for pod in self.pods("router")]
 
@@ -91,7 +96,7 @@ class Model:
     def _settled(self):
         for deployment in self.kube.list("Deployment", self.namespace, self.selector):
             assert is_rolled_out(deployment), (names([deployment]), deployment.get("status"))
-        workers = names(self.pods("worker"))
+        workers = names(self.serving_pods())
         for answer in self.ask_routers("/workers"):
             serving = [entry for entry in answer["workers"] if entry["state"] == "ready"]
             assert {entry["worker"] for entry in serving if entry["synced"]} == workers, answer

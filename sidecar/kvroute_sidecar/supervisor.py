@@ -23,10 +23,13 @@ SUPERVISOR_VARIABLE = "KVROUTE_SUPERVISOR_PID"
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2.0
 STEADY_SECONDS = 10.0
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def become_supervisor(log_format: str) -> NoReturn:
     """Replaces this process with one that runs the same command line again and again."""
+    # Handlers do not outlive the exec, but a blocked signal waits for the new ones.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     os.execv(sys.executable, [sys.executable, "-m", __name__, log_format, *sys.orig_argv[1:]])
 
 
@@ -40,8 +43,9 @@ def supervise(argv: list[str]) -> int:
         if child is not None:
             child.send_signal(signal_number)
 
-    signal.signal(signal.SIGTERM, forward)
-    signal.signal(signal.SIGINT, forward)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, forward)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     environment = {**os.environ, SUPERVISOR_VARIABLE: str(os.getpid())}
     pause_seconds = FIRST_PAUSE_SECONDS
     while not stopping:

@@ -27,7 +27,7 @@ from kvroute_common.subjects import Subjects
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.models.bus_link import BusLink
 from kvroute_router.workers.fleet import Fleet
-from support.processes import free_port
+from support.processes import find_program, free_port
 from support.waiting import until
 from support.wired import Wired, stored
 
@@ -106,6 +106,7 @@ async def test_a_password_logs_in_and_is_never_logged(processes, start_bus, capl
 
 def certificate(folder, name):
     files = folder / f"{name}.pem", folder / f"{name}.key"
+    find_program("openssl", "sudo apt-get install openssl")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
     options = f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
     arguments = [*command.split(), *options.split(), "-out", files[0], "-keyout", files[1]]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.processes import find_program, need_proc
+
 ROOT = Path(__file__).parents[2]
 REPORT = """
 from kvroute_common import hashing
@@ -72,6 +74,8 @@ def test_hashing_falls_back_alone_if_xxhash_exports_no_functions():
 
 @pytest.mark.timeout(600)
 def test_the_native_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    find_program("gcc", "sudo apt-get install gcc")
+    need_proc()
     sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     warnings = "-Wall -Wextra -Wshadow -Wno-unused-parameter -Werror"
     installed = install(tmp_path, CC="gcc", CFLAGS=f"-g {sanitizers} {warnings}")

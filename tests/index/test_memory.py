@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from support.processes import need_proc
+
 MIB = 2**20
 PRELUDE = """
 import json, random, resource
@@ -24,6 +26,7 @@ index, rng = new_index(), random.Random(1)
 
 
 def run(scenario, native=True):
+    need_proc()
     environment = {**os.environ, "KVROUTE_NATIVE": str(int(native))}
     command = [sys.executable, "-c", PRELUDE + scenario]
     return json.loads(subprocess.check_output(command, env=environment))

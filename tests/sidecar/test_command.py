@@ -15,11 +15,12 @@ from kvroute_common.bus.settings import parse_servers
 from kvroute_common.errors import UserError
 from kvroute_common.subjects import Subjects
 from kvroute_sidecar.command import command
-from support.processes import free_port
+from support.processes import free_port, need_proc
 from support.waiting import until
 
 
 def children(process):
+    need_proc()
     pid = process.popen.pid
     return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 

@@ -34,11 +34,21 @@ def _is_free(port):
     return True
 
 
+def cannot_run(cause):
+    """CI must run every test. Elsewhere, a machine may lack what one needs."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(cause)
+
+
 def find_program(name, install_command):
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        pytest.fail(f"{name} is missing: run `{install_command}`")
+        cannot_run(f"{name} is missing: run `{install_command}`")
     return path
+
+
+def need_proc():
+    if not os.path.exists("/proc/self"):
+        cannot_run("this test reads Linux's /proc")
 
 
 class Process:

@@ -7,7 +7,7 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.processes import Process, free_port
+from support.processes import Process, free_port, need_proc
 from support.waiting import until
 
 MODEL = "m"
@@ -31,6 +31,7 @@ class Router:
 
 
 def memory_mib(process, field="VmRSS"):
+    need_proc()
     status = Path(f"/proc/{process.popen.pid}/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
