@@ -12,6 +12,7 @@ from aiohttp import web
 
 from kvroute_common import hashing
 from kvroute_common.bus import Bus
+from kvroute_common.errors import UserError
 from kvroute_common.serving import listen
 from kvroute_router import index, models_file
 from kvroute_router.admin.decisions import DecisionApi
@@ -38,6 +39,7 @@ class Router:
     def __init__(self, config: RouterConfig, bus: Bus) -> None:
         self.config = config
         self.url = self.admin_url = ""
+        self.picker_port: int | None = None
         self._bus = bus
         self._models_file: Reloaded[Catalog] | None = None
         if config.models_file is None:
@@ -46,7 +48,7 @@ class Router:
             self.table = ModelTable()
             self._models_file = Reloaded("the models", [config.models_file], self._read_models)
         self.pools = PoolSupervisor(self.table, self._new_pool)
-        director = Director(self.table)
+        self._director = director = Director(self.table)
         self._public = PublicServer(config.proxy, director)
         self._pages = AdminPages(
             self.table,
@@ -75,6 +77,8 @@ class Router:
             stack.callback(asyncio.create_task(self._reservations.keep_expiring()).cancel)
             port = await self._public.start(self.config.host, self.config.port)
             stack.push_async_callback(self._public.close)
+            if self.config.picker_port is not None:
+                await self._open_picker_port(stack, self.config.picker_port)
             scheme = "https" if self.config.proxy.tls_cert else "http"
             self.url = f"{scheme}://{host_port(self.config.host, port)}"
             yield self
@@ -129,6 +133,28 @@ class Router:
             await asyncio.to_thread(file.refresh)
             if file.value is not before:
                 self.pools.apply(file.value)
+
+    async def _open_picker_port(self, stack: contextlib.AsyncExitStack, port: int) -> None:
+        try:
+            from kvroute_router.picker.server import Picker, PickerServer
+        except ImportError as error:
+            raise UserError("--picker-port needs `pip install kvroute[gateway]`") from error
+        proxy, keys = self.config.proxy, self._public.credentials.keys
+        server = PickerServer(
+            Picker(
+                self._director,
+                self._public.budget,
+                lambda: keys.value if keys else None,
+                proxy.engine_keys,
+            ),
+            proxy.max_connections,
+            lambda: not self._pages.is_stopping and self.pools.waiting_for() is None,
+        )
+        self.picker_port = await server.start(self.config.host, port, self.config.picker_tls)
+        # Both ports drain in the same time.
+        stack.push_async_callback(
+            lambda: asyncio.gather(server.close(proxy.drain_seconds), self._public.close())
+        )
 
     async def _open_admin_port(self, stack: contextlib.AsyncExitStack) -> None:
         app = web.Application(

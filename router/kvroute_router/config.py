@@ -16,6 +16,8 @@ class RouterConfig(PoolSettings):
     port: int = 8000
     admin_port: int = 9000
     admin_host: str | None = None
+    picker_port: int | None = None
+    picker_tls: bool = True
     reservation_seconds: float = 120.0
     shutdown_delay_seconds: float = 0.0
     proxy: ProxySettings = field(default_factory=ProxySettings)

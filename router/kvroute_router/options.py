@@ -34,6 +34,8 @@ _SERVER_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "chat_template": (_FILE, "The Jinja template that the engines were given, if any."),
     "policy": (click.STRING, f"One of {', '.join(POLICIES)}, or an installed plug-in."),
     "min_workers": (_COUNT, "Workers to wait for before reporting ready."),
+    "picker_port": (PORT, "Choose workers for a gateway, over ext_proc. Needs kvroute[gateway]."),
+    "picker_tls": (click.BOOL, "Serve that port with TLS, under a self-signed certificate."),
     "reservation_seconds": (Seconds(min=0, min_open=True), "How long a reservation lasts."),
     "shutdown_delay_seconds": (
         Seconds(min=0),

@@ -49,9 +49,8 @@ class Proxied(AsyncExitStack):
         self.core, self.fleet, self.prompts = pool.core, pool.core.fleet, pool.prompts
         await self.prompts.start()
         self.push_async_callback(self.prompts.close)
-        self.server = PublicServer(
-            ProxySettings(**{"drain_seconds": 0, **settings}), Director(ModelTable(pool))
-        )
+        self.director = Director(ModelTable(pool))
+        self.server = PublicServer(ProxySettings(**{"drain_seconds": 0, **settings}), self.director)
         self.port = await self.server.start("127.0.0.1", 0)
         self.push_async_callback(self.server.close)
         self.url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{self.port}"

@@ -84,6 +84,15 @@ async def answer(call):
         call.reply({"id": "chat-1", "choices": [{"index": 0, "message": message}]})
 
 
+async def read_body(reader, headers):
+    if "transfer-encoding" not in headers:
+        return await reader.readexactly(int(headers.get("content-length", 0)))
+    body = bytearray()
+    while part := (await reader.readexactly(int(await reader.readline(), 16) + 2))[:-2]:
+        body += part
+    return bytes(body)
+
+
 class ScriptedEngine:
     def __init__(self, script=answer):
         self.script = script
@@ -115,7 +124,7 @@ class ScriptedEngine:
                 head = await reader.readuntil(b"\r\n\r\n")
                 start, *lines = head.decode("latin-1").removesuffix("\r\n\r\n").split("\r\n")
                 headers = CIMultiDict(line.split(": ", 1) for line in lines)
-                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                body = await read_body(reader, headers)
                 call = Call(*start.split()[:2], headers, body, reader, writer, served)
                 self.calls.append(call)
                 await self.script(call)

@@ -43,6 +43,9 @@ _MESSAGES = {
     "Response": "1 Reply? request_headers, 2 Reply? response_headers, 3 Reply? request_body, "
     "4 Reply? response_body, 5 Trailers? request_trailers, 6 Trailers? response_trailers, "
     "7 Immediate? immediate_response, 8 Struct dynamic_metadata",
+    # These two are gRPC's own.
+    "HealthQuery": "1 string service",
+    "Health": "1 int32 status",
 }
 
 # Protobuf makes the classes at run time, so they have no static type.
@@ -74,8 +77,31 @@ def _declare() -> descriptor_pool.DescriptorPool:
 
 
 _pool = _declare()
-Request: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"{_PACKAGE}.Request"))
-Response: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"{_PACKAGE}.Response"))
+
+
+def _class(name: str) -> Any:
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
+
+
+Request, Response, HealthQuery, Health = map(
+    _class, ("Request", "Response", "HealthQuery", "Health")
+)
+
+
+def has_usable_modes(first: Message) -> bool:
+    """A gateway that does not state its modes is taken on trust."""
+    modes = first.protocol_config
+    is_streamed = modes.request_body_mode == FULL_DUPLEX_STREAMED
+    is_usable = is_streamed and modes.response_body_mode in (NO_BODY, FULL_DUPLEX_STREAMED)
+    return bool(first.HasField("request_headers") and (is_usable or not _states_modes(first)))
+
+
+def shows_reply_body(first: Message) -> bool:
+    return not _states_modes(first) or first.protocol_config.response_body_mode != NO_BODY
+
+
+def _states_modes(first: Message) -> bool:
+    return bool(first.HasField("protocol_config"))
 
 
 def read_headers(headers: Message) -> dict[str, str]:
