@@ -1,10 +1,11 @@
 PYTHON ?= python3
 IMAGE ?= localhost/kvroute:dev
 BIN := .venv/bin
+FLOORS := .cache/floors
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard native/*)
 
-.PHONY: demo test soak lint format generate image e2e e2e-full e2e-vllm bench programs
+.PHONY: demo test test-floors soak lint format generate image e2e e2e-full e2e-vllm bench programs
 
 # DEMO_FLAGS=--exit stops after the comparison.
 demo: .venv/installed
@@ -12,6 +13,14 @@ demo: .venv/installed
 
 test: .venv/dev-installed programs
 	$(BIN)/pytest
+
+# The same tests with every dependency at the lowest release that pyproject.toml allows.
+test-floors: programs
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) tests/floors.py >$(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet --disable-pip-version-check --constraint $(FLOORS)/floors.txt \
+	  --editable '.[dev]'
+	$(FLOORS)/bin/pytest $(TESTS)
 
 soak: .venv/dev-installed programs
 	$(BIN)/pytest -m soak

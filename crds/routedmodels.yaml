@@ -885,10 +885,73 @@ spec:
                 required:
                 - parentRefs
                 description: Puts the model behind Gateways.
+              existing:
+                type: object
+                properties:
+                  selector:
+                    description: The labels of the engines' pods, in this namespace.
+                    type: object
+                    additionalProperties:
+                      type: string
+                    maxProperties: 64
+                    minProperties: 1
+                  port:
+                    description: Their HTTP port.
+                    type: integer
+                    minimum: 1
+                    maximum: 65535
+                    default: 8000
+                  eventsPort:
+                    description: Where they publish KV events; rank r is at this + r. 0 routes by history.
+                    type: integer
+                    minimum: 0
+                    maximum: 65535
+                    default: 5557
+                  replayPort:
+                    description: Their replay socket, for lost events. 0 for none.
+                    type: integer
+                    minimum: 0
+                    maximum: 65535
+                    default: 5558
+                  podTemplate:
+                    type: object
+                    description: Merged over the generated pod template. Containers, env, ports and volumes
+                      merge by name, and mounts by path; other lists are replaced. It is for our own pod,
+                      which has `watcher`.
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - selector
+                description: Engines that already run, in place of workers of our own. They are never
+                  changed. Of `worker`, only `apiKeySecretRef` and `drainSeconds` then count.
+                x-kubernetes-validations:
+                - rule: self.eventsPort == 0 || self.eventsPort != self.replayPort
+                  message: must differ from eventsPort
+                  fieldPath: .replayPort
             required:
             - model
             description: What to serve, and how.
             x-kubernetes-validations:
+            - rule: '!has(self.existing) || !has(self.prefill)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .prefill
+            - rule: '!has(self.existing) || !has(self.autoscaling)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .autoscaling
+            - rule: '!has(self.existing) || !has(self.adapters)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .adapters
+            - rule: '!has(self.existing) || !has(self.worker.image)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.image
+            - rule: '!has(self.existing) || !has(self.worker.args)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.args
+            - rule: '!has(self.existing) || !has(self.worker.nodes)'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.nodes
+            - rule: '!has(self.existing) || self.replicas == 1'
+              message: has no effect with existing; scale your own Deployment
+              fieldPath: .replicas
             - rule: '!has(self.endpoint) || !has(self.nats)'
               message: belongs on the ModelEndpoint
               fieldPath: .nats

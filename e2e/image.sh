@@ -2,16 +2,16 @@
 # Builds the Dockerfile with Docker or Podman. Where neither runs, buildah builds it on a stand-in
 # for the base image, and the result is an archive.
 #
-#   image.sh NAME:TAG [ARCHIVE.tar]
+#   image.sh NAME:TAG [ARCHIVE.tar [SOURCE_DIR]]
 set -euo pipefail
 # shellcheck source=e2e/cluster/common.sh
 source "$(dirname "$0")/cluster/common.sh"
 
 (($#)) || usage
-image=$1 archive=${2:+$(realpath -m "$2")}
+image=$1 archive=${2:+$(realpath -m "$2")} source=${3:-$ROOT}
 
 if engine=$(container_engine); then
-  "$engine" build --tag "$image" "$ROOT"
+  "$engine" build --tag "$image" "$source"
   [[ -z $archive ]] || "$engine" save --output "$archive" "$image"
   exit
 fi
@@ -27,7 +27,7 @@ if [[ -n ${PIP_CERT:-} ]]; then
     --volume "$IMAGE_STORE/pip.conf:/etc/pip.conf:ro")
 fi
 retry "$HERE/buildah.sh" bud --pull-never --isolation chroot --layers --format docker \
-  --build-arg "BASE_IMAGE=localhost/$BASE_IMAGE" "${lend_ca[@]}" --tag "$image" "$ROOT"
+  --build-arg "BASE_IMAGE=localhost/$BASE_IMAGE" "${lend_ca[@]}" --tag "$image" "$source"
 rm -f "$archive"
 "$HERE/buildah.sh" push --quiet "$image" "docker-archive:$archive:$image"
 say "built $image on a stand-in base image: $archive"

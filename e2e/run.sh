@@ -5,6 +5,7 @@
 #   run.sh full                                 everything
 #   run.sh control-plane [PYTEST_ARGUMENT...]   e2e/control_plane, where no pod is scheduled
 #   run.sh pods [PYTEST_ARGUMENT...]            e2e/pods, with the image and the chart
+#   run.sh upgrades [PYTEST_ARGUMENT...]        e2e/upgrades, with the last release from git's history
 #
 # They use the interpreter in .venv, which `make e2e` prepares.
 set -euo pipefail
@@ -13,13 +14,14 @@ source "$(dirname "$0")/cluster/common.sh"
 
 # The second tag stands for the next release, in tests of upgrades.
 IMAGE=localhost/kvroute:e2e NEXT_IMAGE=localhost/kvroute:e2e-next
+RELEASED_IMAGE=localhost/kvroute:e2e-released
 
 local_up() { # SUITE
   if [[ $1 == control-plane ]]; then
     "$HERE/cluster.sh" up "$work/cluster" --control-plane-only
   else
     "$HERE/cluster.sh" up "$work/cluster"
-    "$HERE/cluster.sh" load-image "$work/cluster" "$work/image.tar"
+    for archive in "$work"/*.tar; do "$HERE/cluster.sh" load-image "$work/cluster" "$archive"; done
     "$HERE/cluster.sh" tag-image "$work/cluster" "$IMAGE" "$NEXT_IMAGE"
   fi
 }
@@ -32,7 +34,7 @@ kind_up() { # SUITE
   if [[ $1 == control-plane ]]; then
     kubectl cordon --selector kubernetes.io/os=linux
   else
-    kind load image-archive --name "kvroute-$$" "$work/image.tar"
+    for archive in "$work"/*.tar; do kind load image-archive --name "kvroute-$$" "$archive"; done
     "$KIND_EXPERIMENTAL_PROVIDER" exec "kvroute-$$-control-plane" \
       ctr --namespace k8s.io images tag "$IMAGE" "$NEXT_IMAGE"
   fi
@@ -59,11 +61,19 @@ take_down() {
   tests='' work=''
 }
 
+build_release() {
+  export KVROUTE_E2E_RELEASE=$work/release
+  mkdir "$KVROUTE_E2E_RELEASE"
+  git archive "$(<tests/compatibility/released/commit)" | tar -x -C "$KVROUTE_E2E_RELEASE"
+  "$ROOT/e2e/image.sh" "$RELEASED_IMAGE" "$work/released.tar" "$KVROUTE_E2E_RELEASE"
+}
+
 run_suite() { # SUITE PYTEST_ARGUMENT...
   local suite=$1
   shift
   work=$(mktemp -d /tmp/kvroute-e2e.XXXXXX)
-  [[ $suite != pods ]] || "$ROOT/e2e/image.sh" "$IMAGE" "$work/image.tar"
+  [[ $suite == control-plane ]] || "$ROOT/e2e/image.sh" "$IMAGE" "$work/image.tar"
+  [[ $suite != upgrades ]] || build_release
   "${cluster}_up" "$suite"
   # In the background, so that a signal is handled at once, and in a process group of their own,
   # so that what they started ends with them.
@@ -76,7 +86,7 @@ run_suite() { # SUITE PYTEST_ARGUMENT...
   take_down
 }
 
-[[ ${1:-} =~ ^(quick|full|control-plane|pods)$ ]] || usage
+[[ ${1:-} =~ ^(quick|full|control-plane|pods|upgrades)$ ]] || usage
 choose_cluster
 cd "$ROOT"
 tests='' work=''
@@ -84,6 +94,6 @@ trap 'trap "" INT TERM HUP; take_down' EXIT
 trap 'exit 130' INT TERM HUP
 case $1 in
   quick) run_suite control-plane -m "not full"; run_suite pods -m "not full" ;;
-  full) run_suite control-plane; run_suite pods ;;
+  full) run_suite control-plane; run_suite pods; run_suite upgrades ;;
   *) run_suite "$@" ;;
 esac

@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": ("kvroute.serve", "Run a router and its sidecars in one process."),
     "router": ("kvroute_router.command", "Index the workers' caches and proxy requests."),
     "sidecar": ("kvroute_sidecar.command", "Publish one engine's cache and load."),
+    "watch": ("kvroute_sidecar.watch_command", "Publish those of every engine found in DNS."),
     "operator": ("kvroute_operator.command", "Reconcile RoutedModels on Kubernetes."),
     "doctor": ("kvroute.doctor", "Check that an engine or router can route by cache."),
     "mocker": ("kvroute_mocker.command", "Run a simulated engine."),

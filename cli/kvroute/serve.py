@@ -3,17 +3,19 @@
 import asyncio
 from pathlib import Path
 from typing import Any, get_args
-from urllib.parse import quote
 
 import click
 
 from kvroute.local_pool import local_pool
+from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.errors import UserError
 from kvroute_common.serving import run_until_signalled
 from kvroute_common.wire import MAX_RANKS, Engine, Role
 from kvroute_router.config import RouterConfig
 from kvroute_router.options import router_options
 from kvroute_sidecar.config import SidecarConfig
+from kvroute_sidecar.files import worker_folder
+from kvroute_sidecar.watch_command import discovery_options, watcher_config
 
 # Each key of a --worker value: the sidecar's setting, and its type.
 WORKER_KEYS: dict[str, tuple[str, click.ParamType[Any, Any]]] = {
@@ -40,7 +42,7 @@ def parse_worker(text: str, state_dir: Path | None, **settings: Any) -> SidecarC
             setting, kind = WORKER_KEYS[key]
             settings[setting] = kind.convert(value, None, None)
         if state_dir is not None:
-            settings["state_dir"] = state_dir / f"worker-{quote(settings['worker_id'], safe='')}"
+            settings["state_dir"] = worker_folder(state_dir, settings["worker_id"])
         return SidecarConfig(engine_url=url, **settings)
     except (UserError, click.BadParameter) as error:
         # Whatever comes before an @ may be a password.
@@ -64,12 +66,15 @@ def _refuse_repeats(sidecars: list[SidecarConfig]) -> None:
     "--worker",
     "workers",
     multiple=True,
-    required=True,
     metavar="URL[,KEY=VALUE...]",
     help=f"An engine. Keys are the sidecar's flags: {', '.join(WORKER_KEYS)}. Repeatable.",
 )
+@discovery_options
 @click.option(
-    "--engine", type=click.Choice(get_args(Engine)), default="vllm", help="The engines' kind."
+    "--engine",
+    type=click.Choice(get_args(Engine)),
+    default=DEFAULT_ENGINE,
+    help="The engines' kind.",
 )
 @click.option(
     "--state-dir",
@@ -78,19 +83,24 @@ def _refuse_repeats(sidecars: list[SidecarConfig]) -> None:
 )
 @router_options
 def command(
-    config: RouterConfig, workers: tuple[str, ...], engine: Engine, state_dir: Path | None
+    config: RouterConfig,
+    workers: tuple[str, ...],
+    engine: Engine,
+    state_dir: Path | None,
+    **discovery: Any,
 ) -> None:
     """Run a router and a sidecar for each engine in one process.
 
     A worker with no events is routed approximately, from what the router has sent to it.
 
     \b
-    Example:
+    Examples:
+      kvroute serve --discover-dns my-vllm.prod.svc:8000 --events-port 5557 --replay-port 5558
       kvroute serve --tokenizer Qwen/Qwen3-8B \\
         --worker http://127.0.0.1:8001,events=tcp://127.0.0.1:5557,replay=tcp://127.0.0.1:5657 \\
         --worker http://127.0.0.1:8002,events=tcp://127.0.0.1:5567,replay=tcp://127.0.0.1:5667
     """
-    shared = {
+    shared: dict[str, Any] = {
         "pool": config.pool,
         "engine": engine,
         "engine_api_key": config.proxy.engine_api_key,
@@ -98,9 +108,14 @@ def command(
     }
     sidecars = [parse_worker(text, state_dir, **shared) for text in workers]
     _refuse_repeats(sidecars)
+    found = None
+    if discovery["discover_dns"]:
+        found = watcher_config(state_dir=state_dir, **discovery, **shared)
+    if bool(sidecars) == bool(found):
+        raise click.UsageError("Give either --worker or --discover-dns.")
 
     async def main(stop: asyncio.Event) -> None:
-        async with local_pool(config, sidecars) as router:
+        async with local_pool(config, sidecars, found) as router:
             await router.serve_until(stop)
 
     run_until_signalled(main)

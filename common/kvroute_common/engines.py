@@ -13,7 +13,7 @@ from kvroute_common.wire import Engine, Role
 DEFAULT_ENGINE: Engine = "vllm"
 # Where an engine's own documents put its KV events. Rank r adds r to the port.
 EVENTS_PORT = 5557
-REPLAY_PORT = 5657
+REPLAY_PORT = 5558
 
 
 class HandoffStyle(Enum):
@@ -48,7 +48,7 @@ class EngineFacts:
     def pins_ranks(self) -> bool:
         return bool(self.rank_header)
 
-    def events_flag(self, port: int = EVENTS_PORT, replay_port: int = REPLAY_PORT) -> str:
+    def events_flag(self, port: int = EVENTS_PORT, replay_port: int = EVENTS_PORT + 100) -> str:
         """What to give the engine so that its events can be followed from another host."""
         endpoints = f'"endpoint":"tcp://*:{port}","replay_endpoint":"tcp://*:{replay_port}"'
         return self.events_setting.replace("ENDPOINTS", endpoints)

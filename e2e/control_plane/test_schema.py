@@ -35,6 +35,8 @@ REFUSED = {
     "spec.autoscaling.targetKvUsage": {"autoscaling": {"maxReplicas": 2, "targetKvUsage": 80}},
     "spec.router.apiKeySecretRef": {"endpoint": "llm", "router": {"apiKeySecretRef": SECRET}},
     "spec.gateway.mode": {"prefill": {}, "gateway": {"parentRefs": [SECRET], "mode": "picker"}},
+    "spec.existing.selector": {"existing": {"selector": {}}},
+    "spec.autoscaling": {"existing": {"selector": {"a": "b"}}, "autoscaling": {"maxReplicas": 2}},
     "spec.nats.url": {"nats": {"url": "nats://user:password@bus:4222"}},
 }
 

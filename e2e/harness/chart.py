@@ -27,13 +27,13 @@ def make_restricted_namespace(kube, name):
     )
 
 
-def install(kube, image=IMAGE, **values):
+def install(kube, image=IMAGE, source="charts/kvroute", **values):
     """Installs or upgrades, and waits for the operator."""
     values["image.repository"], values["image.tag"] = image.split(":")
     values["nats.image"] = nats_image()
     make_restricted_namespace(kube, NAMESPACE)
     settings = [f"--set={name}={value}" for name, value in values.items()]
-    kube.helm("upgrade", "--install", RELEASE, "charts/kvroute", "-n", NAMESPACE, *settings)
+    kube.helm("upgrade", "--install", RELEASE, source, "-n", NAMESPACE, *settings)
     wait_for_operator(kube)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from kvroute_common.engines import EVENTS_PORT, REPLAY_PORT
 from kvroute_operator.schema.fields import Fields, Rule, about, rules
 
 Object = dict[str, Any]
@@ -335,6 +336,26 @@ class Gateway(Fields, frozen=True):
     ] = None
 
 
+class Existing(Fields, frozen=True):
+    selector: Annotated[
+        dict[str, str],
+        Meta(min_length=1, max_length=64),
+        about("The labels of the engines' pods, in this namespace."),
+    ]
+    port: Annotated[int, Meta(ge=1, le=65_535), about("Their HTTP port.")] = 8000
+    events_port: Annotated[
+        int,
+        Meta(ge=0, le=65_535),
+        about("Where they publish KV events; rank r is at this + r. 0 routes by history."),
+    ] = EVENTS_PORT
+    replay_port: Annotated[
+        int, Meta(ge=0, le=65_535), about("Their replay socket, for lost events. 0 for none.")
+    ] = REPLAY_PORT
+    pod_template: Annotated[
+        Object | None, about(f"{POD_TEMPLATE} It is for our own pod, which has `watcher`.")
+    ] = None
+
+
 class Spec(Fields, frozen=True):
     model: Annotated[Source, about("A Hugging Face id, or a folder in the worker.")]
     engine: Annotated[EngineName, about("The engine. `mocker` is simulated and needs no GPU.")] = (
@@ -395,6 +416,20 @@ class Spec(Fields, frozen=True):
         ),
     ] = None
     gateway: Annotated[Gateway | None, about("Puts the model behind Gateways.")] = None
+    existing: Annotated[
+        Existing | None,
+        about(
+            "Engines that already run, in place of workers of our own. They are never changed. "
+            "Of `worker`, only `apiKeySecretRef` and `drainSeconds` then count."
+        ),
+        rules(
+            Rule(
+                "self.eventsPort == 0 || self.eventsPort != self.replayPort",
+                "must differ from eventsPort",
+                ".replayPort",
+            )
+        ),
+    ] = None
 
 
 def _whole_ranks(pool: str) -> Rule:
@@ -416,7 +451,21 @@ def _left_to_the_endpoint(path: str) -> Rule:
     return Rule(f"!has(self.endpoint) || !has(self.{path})", message, f".{path}")
 
 
+def _not_with_existing(path: str) -> Rule:
+    message = "cannot be set with existing: those pods are yours to manage"
+    return Rule(f"!has(self.existing) || !has(self.{path})", message, f".{path}")
+
+
 SPEC_RULES = rules(
+    *map(
+        _not_with_existing,
+        ("prefill", "autoscaling", "adapters", "worker.image", "worker.args", "worker.nodes"),
+    ),
+    Rule(
+        "!has(self.existing) || self.replicas == 1",
+        "has no effect with existing; scale your own Deployment",
+        ".replicas",
+    ),
     *map(
         _left_to_the_endpoint, ("nats", "gateway", "router.apiKeySecretRef", "router.tlsSecretRef")
     ),

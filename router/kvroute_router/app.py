@@ -13,6 +13,7 @@ from aiohttp import web
 from kvroute_common import hashing
 from kvroute_common.bus import Bus
 from kvroute_common.errors import UserError
+from kvroute_common.hosts import host_port
 from kvroute_common.serving import listen
 from kvroute_router import index, models_file
 from kvroute_router.admin.decisions import DecisionApi
@@ -28,7 +29,6 @@ from kvroute_router.proxy.server import PublicServer
 from kvroute_router.requests.director import Director
 from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, TICK_SECONDS
 from kvroute_router.routing.policies import load_policy
-from kvroute_router.workers.dns_members import host_port
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from kvroute_common import wire
@@ -42,7 +42,12 @@ class Sidecar:
         self._woken = asyncio.Event()
         self._publishing = False
 
-    async def run(self, stop: asyncio.Event) -> None:
+    def withdraw(self, is_withdrawn: bool) -> None:
+        self.core.is_withdrawn = is_withdrawn
+        self._woken.set()
+
+    async def run(self, stop: asyncio.Event, has_gone: Callable[[], bool] = lambda: False) -> None:
+        """`has_gone` is asked at the end: whether the engine has left, and not only we."""
         config, core, bus = self._config, self.core, self._bus
         async with contextlib.AsyncExitStack() as cleanup:
             cleanup.push_async_callback(bus.close)
@@ -73,8 +78,8 @@ class Sidecar:
                 jobs.append(poller.watch_adapters(config.adapters_file))
             if checkpointer:
                 jobs.append(checkpointer.keep_saving())
-            await _until_one_ends(*jobs, stop.wait())
-            if core.has_left:
+            await until_one_ends(*jobs, stop.wait())
+            if core.has_left or has_gone():
                 await self._publish(wire.Goodbye(config.worker_id))
             if checkpointer:
                 await checkpointer.save()
@@ -143,7 +148,7 @@ class Sidecar:
             sockets.close()
 
 
-async def _until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
     """Cancels the others, and raises what the one raised."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:

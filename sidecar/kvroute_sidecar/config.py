@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from kvroute_common.engines import DEFAULT_ENGINE, ENGINES, SGLANG
 from kvroute_common.errors import UserError
+from kvroute_common.hosts import host_port
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine, Role
 
@@ -41,6 +42,8 @@ class SidecarConfig:
     port: int | None = None
     # For a worker on several nodes, each rank's host in place of those of `events` and `replay`.
     rank_hosts: tuple[str, ...] = ()
+    # For an engine that was found, not named: it may well publish nothing at `events`.
+    is_remote: bool = False
 
     def __post_init__(self) -> None:
         check_name("--pool", self.pool)
@@ -100,13 +103,9 @@ class SidecarConfig:
         return ""
 
 
-def url_host(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
-
-
 def rank_address(base: str, rank: int, host: str = "") -> str:
     if tcp := _TCP_ADDRESS.fullmatch(base):
-        return f"tcp://{url_host(host) or tcp['host']}:{int(tcp['port']) + rank}"
+        return "tcp://" + host_port(host or tcp["host"].strip("[]"), int(tcp["port"]) + rank)
     return f"{base}_dp{rank}" if rank else base
 
 

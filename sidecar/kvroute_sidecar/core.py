@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvroute_common import wire
+from kvroute_common.engines import BY_OWNER
 from kvroute_common.wire import Goodbye, Heartbeat, Load, LoadReport, WorkerMessage, WorkerState
 from kvroute_sidecar import checkpoint
 from kvroute_sidecar.adapters import Adapters
@@ -19,7 +20,7 @@ from kvroute_sidecar.drain import Drain
 from kvroute_sidecar.engines import DIALECTS, batches
 from kvroute_sidecar.engines.base import Description, RankReading, Reading
 from kvroute_sidecar.events import Counts, MalformedError
-from kvroute_sidecar.problems import event_problem, follows_no_group
+from kvroute_sidecar.problems import event_problem, follows_no_group, not_published
 from kvroute_sidecar.rank import Rank
 from kvroute_sidecar.regroup import hashed_block_size
 from kvroute_sidecar.sequencer import ReplayRequest
@@ -33,6 +34,8 @@ MIN_HEARTBEAT_GAP_SECONDS = 0.1
 MAX_START_SECONDS = 3.0
 STALE_READING_SECONDS = 5.0
 NO_LOAD_SECONDS = 15.0
+# An engine binds its event socket before it is healthy, and ZeroMQ tries ten times a second.
+CONNECT_SECONDS = 3.0
 
 
 class Output(NamedTuple):
@@ -57,6 +60,8 @@ class SidecarCore:
         # The shell sets these.
         self.max_payload = 2**20
         self.sidecar_port = 0
+        # Its owner is about to stop the engine, and will not wait for a drain of ours.
+        self.is_withdrawn = False
         self.access_problem = ""
         self._epoch = epoch
         self._snapshots = Snapshots(first_id=epoch // 2 + 1)
@@ -77,7 +82,13 @@ class SidecarCore:
         if self.drain:
             return "draining"
         is_still = self._reading.asleep or any(rank.is_stalled for rank in self.ranks)
-        return "ready" if self._healthy and not is_still else "unhealthy"
+        if is_still or not self._healthy:
+            return "unhealthy"
+        return "draining" if self.is_withdrawn else "ready"
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._healthy)
 
     @property
     def page_size(self) -> int:
@@ -277,7 +288,9 @@ class SidecarCore:
         if self.has_left:
             return Goodbye(config.worker_id)
         self._report(self._find_problem(now)[:1000])
-        deaf = (r.is_silent(now) or follows_no_group(r) for r in self.ranks)
+        deaf = (
+            self._is_unheard(r, now) or r.is_silent(now) or follows_no_group(r) for r in self.ranks
+        )
         hosts_handoffs = self.dialect.facts.bootstrap_port(config.role)
         return Heartbeat(
             worker=config.worker_id,
@@ -305,8 +318,14 @@ class SidecarCore:
     def _has_event_source(self) -> bool:
         return bool(self.config.events_address) or self.config.polls_events
 
+    def _is_unheard(self, rank: Rank, now: float) -> bool:
+        is_expected = self.config.is_remote and self.config.events is not None
+        return is_expected and not rank.is_connected and now - self._healthy_since > CONNECT_SECONDS
+
     def _find_problem(self, now: float) -> str:
         config, dialect = self.config, self.dialect
+        if (other := BY_OWNER.get(self.description.owner, dialect.facts)) is not dialect.facts:
+            return f"the engine is {other.title}: set --engine, or spec.engine, to {other.name}"
         if known := self.access_problem or self.description.problem or self._reading.problem:
             return known
         if stalled := [number for number, rank in enumerate(self.ranks) if rank.is_stalled]:
@@ -320,6 +339,8 @@ class SidecarCore:
         if clash := config.port_clash(len(self.ranks)):
             return clash
         for rank in self.ranks if self._has_event_source and self.description.has_cache else ():
+            if self._is_unheard(rank, now):
+                return not_published(config, dialect.facts, rank.batcher.rank, len(self.ranks))
             if found := event_problem(rank, config, dialect.events_hint, self._healthy_since, now):
                 return found
         # An idle TensorRT-LLM has no figures, so only an engine that has run is suspected.

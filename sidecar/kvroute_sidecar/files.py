@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote
 
 from xxhash import xxh3_64_hexdigest
 
@@ -29,6 +30,10 @@ def prepare_folder(flag: str, folder: Path) -> None:
         raise UserError(f"cannot use {flag} {folder}: {error.strerror}") from error
     if not os.access(folder, os.W_OK | os.X_OK):
         raise UserError(f"cannot use {flag} {folder}: it is not writable")
+
+
+def worker_folder(state_dir: Path, worker_id: str) -> Path:
+    return state_dir / f"worker-{quote(worker_id, safe='')}"
 
 
 class Checkpointer:

@@ -1,5 +1,6 @@
 """Puts what is doubtful about a rank's events into words for the person on call."""
 
+from kvroute_common.engines import EngineFacts
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.rank import Rank
 
@@ -48,6 +49,17 @@ def event_problem(
             f"events cannot be recovered: {hint}, with a replay_endpoint"
         )
     return ""
+
+
+def not_published(config: SidecarConfig, facts: EngineFacts, rank: int, ranks: int) -> str:
+    port = int(config.events_of(0).rpartition(":")[2])
+    replay_port = int(config.replay_of(0).rpartition(":")[2] or port + ranks)
+    return (
+        f"nothing answers at {config.events_of(rank)}, so requests go by history. For exact "
+        f"routing, open that port and start {facts.title} with "
+        f"{facts.events_flag(port, replay_port)}. Those events carry prompts across the network "
+        "in clear"
+    )
 
 
 def follows_no_group(rank: Rank) -> bool:

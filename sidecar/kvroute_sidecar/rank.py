@@ -24,6 +24,8 @@ class Rank:
         self.load = Load()
         self.capacity_blocks = 0
         self.is_stalled = False
+        # Whether the socket that brings its events has a peer.
+        self.is_connected = False
         self._host_capacity_blocks = 0
         self._silence = Silence()
         self._pulse: object = None

@@ -81,6 +81,7 @@ class RankSockets:
         if changes := self._monitor.read():
             core.on_interruption(self._rank, now)
             down = int.from_bytes(changes[-1][0][:2], "little") == zmq.EVENT_DISCONNECTED
+            core.ranks[self._rank].is_connected = not down
             self._reopen_at = now + REOPEN_SECONDS if down and self._config.events else inf
         for frames in live:
             core.on_event_frames(self._rank, frames, now)

@@ -125,6 +125,7 @@ def messages():
 
 def main(release):
     OUT.mkdir(exist_ok=True)
+    (OUT / "commit").write_bytes(subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=release))
     save("flags", surface.flags())
     save("metrics", surface.metrics(release))
     save("python", surface.python_names())

@@ -32,7 +32,17 @@ def nats_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the flags, and calls the command with `bus`, not yet started, in their place."""
 
     @functools.wraps(command)
-    def with_bus(
+    def with_bus(*arguments: Any, connect: Callable[[], NatsBus], **others: Any) -> None:
+        command(*arguments, bus=connect(), **others)
+
+    return nats_connect_options(with_bus)
+
+
+def nats_connect_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Likewise with `connect`, which makes a new bus each time."""
+
+    @functools.wraps(command)
+    def with_connect(
         *arguments: Any,
         nats: str,
         nats_user: str | None,
@@ -46,10 +56,10 @@ def nats_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         security = Security(nats_creds, nats_ca, nats_cert, nats_key, nats_tls_first)
         security.check()
-        bus = NatsBus(parse_servers(nats, nats_user, nats_password), security)
-        command(*arguments, bus=bus, **others)
+        servers = parse_servers(nats, nats_user, nats_password)
+        command(*arguments, connect=lambda: NatsBus(servers, security), **others)
 
-    decorated: Callable[..., None] = with_bus
+    decorated: Callable[..., None] = with_connect
     for option in reversed(_OPTIONS):
         decorated = option(decorated)
     return decorated

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
+from kvroute_operator.engines import IN_POD
 from kvroute_operator.kinds import MODEL, Kind
 from kvroute_operator.spec import Object, Spec
 
@@ -24,8 +25,10 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 CONFIG_ANNOTATION = "kvroute.dev/config"
 MAX_NAME_LENGTH = 63
 
-# What a child belongs to: a group of workers, the routers or the bus.
-Part = Literal["worker", "prefill", "router", "nats", "worker-follower", "prefill-follower"]
+# What a child belongs to: a group of workers, the routers, the bus, or what watches a user's pods.
+Part = Literal[
+    "worker", "prefill", "router", "nats", "watcher", "worker-follower", "prefill-follower"
+]
 FOLLOWERS: dict[Part, Part] = {"worker": "worker-follower", "prefill": "prefill-follower"}
 Mesh = Literal["none", "sidecar", "ambient"]
 
@@ -99,8 +102,12 @@ class Model:
 
     @property
     def publishers(self) -> dict[str, str]:
-        """Selects the workers that publish on this owner's bus."""
-        return self.component("worker")
+        """Selects the pods that publish on this owner's bus."""
+        return self.component("watcher" if self.spec.existing else "worker")
+
+    @property
+    def engine_port(self) -> int:
+        return self.spec.existing.port if self.spec.existing else IN_POD.port
 
     @property
     def has_picker(self) -> bool:
@@ -133,7 +140,7 @@ class Model:
         return {MODEL_LABEL: self.label, COMPONENT_LABEL: component}
 
     def selector(self, part: Part) -> dict[str, str]:
-        if part in ("router", "nats"):
+        if part in ("router", "nats", "watcher"):
             return self.component(part)
         return self.component("worker") | {POOL_LABEL: "main" if part == "worker" else part}
 

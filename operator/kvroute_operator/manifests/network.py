@@ -19,7 +19,7 @@ AMBIENT_PORT = 15008
 AMBIENT_PROBES = {"ipBlock": {"cidr": "169.254.7.127/32"}}
 
 
-def _tcp_ports(**numbers: int) -> list[Object]:
+def tcp_ports(**numbers: int) -> list[Object]:
     """A mesh routes HTTP by its Host header, and gives no mTLS to one that names a pod's IP."""
     return [{"name": name, "port": port, "appProtocol": "tcp"} for name, port in numbers.items()]
 
@@ -54,7 +54,7 @@ def pool_service(model: Model, part: Part) -> Object:
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": model.selector(part),
-        "ports": _tcp_ports(http=IN_POD.port, sidecar=SIDECAR_PORT),
+        "ports": tcp_ports(http=IN_POD.port, sidecar=SIDECAR_PORT),
     }
     return model.child(SERVICE, part, spec=spec)
 
@@ -65,13 +65,13 @@ def admin_service(model: Model) -> Object:
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": model.selector("router"),
-        "ports": _tcp_ports(admin=ADMIN_PORT),
+        "ports": tcp_ports(admin=ADMIN_PORT),
     }
     return model.child(SERVICE, "router", spec=spec)
 
 
 def nats_service(model: Model) -> Object:
-    spec = {"selector": model.selector("nats"), "ports": _tcp_ports(nats=NATS_PORT)}
+    spec = {"selector": model.selector("nats"), "ports": tcp_ports(nats=NATS_PORT)}
     manifest = model.child(SERVICE, "nats", spec=spec)
     manifest["metadata"]["annotations"] = dict(OPAQUE_NATS)
     return manifest

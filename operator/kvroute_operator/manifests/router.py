@@ -16,6 +16,8 @@ from kvroute_operator.spec import Object, Router, Spec
 SHUTDOWN_DELAY_SECONDS = Router().shutdown_delay_seconds
 EXIT_SECONDS = 30
 WAKE_SECONDS = 600
+# A user's own rollout does not wait for us, and cluster DNS can be half a minute behind it.
+DNS_LAG_SECONDS = 45
 # The engine's variables that say how the hub is reached. Routers fetch the tokenizer from it.
 HUB_VARIABLES = {"HF_ENDPOINT", "HF_TOKEN", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
 
@@ -23,6 +25,8 @@ HUB_VARIABLES = {"HF_ENDPOINT", "HF_TOKEN", "HTTP_PROXY", "HTTPS_PROXY", "NO_PRO
 def _hold_seconds(spec: Spec) -> int:
     if spec.router.hold_seconds is not None:
         return spec.router.hold_seconds
+    if spec.existing:
+        return DNS_LAG_SECONDS
     return WAKE_SECONDS if spec.autoscaling and spec.autoscaling.min_replicas == 0 else 0
 
 
@@ -42,7 +46,7 @@ def pool_flags(model: Model) -> engines.Flags:
         "--tokenizer": engines.tokenizer_source(spec),
         "--chat-template": engines.template_path(spec),
         "--policy": spec.router.policy,
-        "--discover-dns": f"{model.host('worker')}:{engines.IN_POD.port}",
+        "--discover-dns": f"{model.host('worker')}:{model.engine_port}",
         # Always given, so that adding a prefill pool restarts no router.
         "--discover-prefill-dns": f"{model.host('prefill')}:{engines.IN_POD.port}",
         "--wake-seconds": _hold_seconds(spec),
@@ -58,6 +62,8 @@ def _flags(model: Model, container: pods.Container) -> engines.Flags:
         "--picker-port": model.has_picker and pods.PICKER_PORT,
         "--shutdown-delay-seconds": model.spec.router.shutdown_delay_seconds,
         "--drain-seconds": _drain_seconds(model.spec),
+        # Pods that are not ours may be stopped with no drain.
+        "--continue-streams": model.spec.existing is not None,
         "--log-format": "json",
     }
     if isinstance(model, Endpoint):

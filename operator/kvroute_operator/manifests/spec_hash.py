@@ -55,6 +55,7 @@ UNHASHED = {
     "rollout",
     "networkPolicy",
     "gateway",
+    "existing",
     "allowFrom",
     "natsPodTemplate",
 }

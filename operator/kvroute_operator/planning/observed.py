@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kvroute_common.status import PoolStatus
 from kvroute_operator.manifests.group import GroupName, WorkerGroup
 from kvroute_operator.manifests.model import Part
 from kvroute_operator.spec import Object
@@ -16,8 +15,6 @@ __all__ = ["Observed", "Progress", "Ref", "condition", "is_ending", "role_of"]
 
 @dataclass(frozen=True)
 class Observed(Live):
-    # By router pod. None: it did not answer. Absent: it has not been asked yet.
-    reports: Mapping[str, PoolStatus | None] = field(default_factory=dict)
     # By pod: why the kubelet cannot mount one of its volumes.
     mount_failures: Mapping[str, str] = field(default_factory=dict)
     # The children of the model's endpoint, whose routers and bus count as the model's.
@@ -42,10 +39,6 @@ class Observed(Live):
         if part == "worker" or part == "prefill":
             return self.workload(part).progress()
         return Progress.of(self.deployment(part))
-
-    @property
-    def routers(self) -> list[PoolStatus]:
-        return [report for report in self.reports.values() if report is not None]
 
     @property
     def serving_routers(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from kvroute_operator.manifests.model import FOLLOWERS, Part
 from kvroute_operator.planning.observed import Observed, condition, is_ending
-from kvroute_operator.spec import Object
+from kvroute_operator.spec import Existing, Object
 
 IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 
@@ -65,7 +65,18 @@ def _pod_problems(seen: Observed, part: Part, pod: Object) -> Iterator[Problem]:
             yield problem
 
 
+def _existing_problem(seen: Observed, existing: Existing) -> Problem:
+    labels = ",".join(f"{key}={value}" for key, value in existing.selector.items())
+    if seen.progress("worker").replicas:
+        message = f"no pod with {labels} answers /health on port {existing.port}"
+        return Problem("NoEngineAnswers", f"{message}: they are loading, or cannot be reached")
+    return Problem("NoPods", f"the routers have found no running pod with {labels}")
+
+
 def problems(seen: Observed, part: Part) -> Iterator[Problem]:
+    existing = seen.model.spec.existing
+    if existing and part == "worker" and seen.routers and not seen.progress(part).ready:
+        yield _existing_problem(seen, existing)
     for child in (seen.deployment(part) or {}, *seen.labelled(part)):
         failure = condition(child, "ReplicaFailure")
         if failure.get("status") == "True":

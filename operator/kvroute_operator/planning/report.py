@@ -34,6 +34,7 @@ def _parts(seen: Observed) -> list[Part]:
     used: dict[Part, object] = {
         "worker": not isinstance(seen.model, Endpoint),
         "prefill": spec.prefill,
+        "watcher": spec.existing,
         "router": True,
         "nats": spec.nats is None,
     }
@@ -64,6 +65,9 @@ def _ready(seen: Observed, was: Condition | None) -> Condition:
     if workers.desired == 0 and not spec.autoscaling:
         return Condition("Ready", "True", "ScaledToZero", "replicas is 0")
     short = [part for part in parts if seen.progress(part).ready < seen.progress(part).desired]
+    if spec.existing and workers.ready:
+        # Some of the user's pods may never answer, and that is not ours to wait for.
+        short = [part for part in short if part != "worker"]
     problem = _problem(seen, short or parts)
     # An endpoint's routers are ready before they have read of a new model.
     is_known = was_ready or not seen.endpoint or seen.all_routers_asked
@@ -200,6 +204,9 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
     shared = [*gateway, *_credentials(seen, old.condition("Credentials"))]
     if isinstance(model, Endpoint):
         return _dated([*_endpoint_conditions(seen, model, plan), *shared], old, generation, time)
+    if model.spec.existing and not seen.all_routers_asked and old.observed_generation == generation:
+        # Only the routers know of its workers.
+        return old
     workers, prefill = seen.progress("worker"), seen.progress("prefill")
     conditions = [
         _ready(seen, old.condition("Ready")),
@@ -207,13 +214,14 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         _cache_routing(seen, old.condition("CacheRouting")),
         *shared,
     ]
+    selector = model.spec.existing.selector if model.spec.existing else model.selector("worker")
     prefill_pods = Pods(prefill.replicas, prefill.ready, _scaled(plan, "prefill"))
     return replace(
         _dated(conditions, old, generation, time),
         replicas=workers.replicas,
         ready_replicas=workers.ready,
         updated_replicas=workers.updated,
-        selector=",".join(f"{key}={value}" for key, value in model.selector("worker").items()),
+        selector=",".join(f"{key}={value}" for key, value in selector.items()),
         hit_rate=hit_rate(seen.routers) if seen.all_routers_asked else old.hit_rate,
         autoscaling=_scaled(plan, "worker"),
         prefill=prefill_pods if seen.workload("prefill").role else None,

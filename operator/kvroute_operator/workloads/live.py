@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+from kvroute_common.status import PoolStatus
 from kvroute_common.wire import Role
 from kvroute_operator.kinds import DEPLOYMENT
 from kvroute_operator.manifests.model import ROLE_LABEL, Model, Part
@@ -76,6 +77,12 @@ class Live:
     model: Model
     children: Mapping[Ref, Object] = field(default_factory=dict)
     all_pods: Sequence[Object] = ()
+    # By router pod. None: it did not answer. Absent: it has not been asked yet.
+    reports: Mapping[str, PoolStatus | None] = field(default_factory=dict)
+
+    @property
+    def routers(self) -> list[PoolStatus]:
+        return [report for report in self.reports.values() if report is not None]
 
     def deployment(self, part: Part) -> Object | None:
         return self.children.get(Ref(DEPLOYMENT.name, self.model.part_name(part)))

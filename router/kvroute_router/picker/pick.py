@@ -10,6 +10,7 @@ import msgspec
 
 from kvroute_common import logs
 from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
+from kvroute_common.hosts import host_port
 from kvroute_router.base import bodies
 from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
@@ -27,7 +28,6 @@ from kvroute_router.requests.keys import ApiKeys, Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
-from kvroute_router.workers.dns_members import host_port
 from kvroute_router.workers.worker import Worker
 
 Stream = grpc.aio.ServicerContext

@@ -9,10 +9,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvroute_common.errors import UserError
+from kvroute_common.hosts import host_port
 from kvroute_router.picker import messages
 from kvroute_router.picker.messages import Message
 from kvroute_router.picker.pick import Picker, Stream
-from kvroute_router.workers.dns_members import host_port
 
 __all__ = ["Picker", "PickerServer"]
 

@@ -3,14 +3,11 @@
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+from kvroute_common.hosts import host_port, one_family
 from kvroute_common.wire import Engine, Heartbeat, Role
 
 # DNS goes on listing a drained pod until it is gone, and its engine answers until signalled.
 DEPARTED_SECONDS = 60.0
-
-
-def host_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class DnsMembers:
@@ -40,8 +37,7 @@ class DnsMembers:
         main_role: Role = "decode" if self._hosts[True] else "both"
         stand_ins = []
         for is_prefill, hosts in self._hosts.items():
-            # A dual-stack pod is listed twice.
-            for host in sorted([host for host in hosts if ":" not in host] or hosts):
+            for host in one_family(hosts):
                 name = host_port(host, self._ports[is_prefill])
                 role: Role = "prefill" if is_prefill else main_role
                 stand_ins.append(Heartbeat(name, f"http://{name}", self.engine, (), role=role))

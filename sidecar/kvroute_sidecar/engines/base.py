@@ -36,6 +36,8 @@ class Description(msgspec.Struct, frozen=True):
     block_size: int = 0
     dp_size: int = 0
     version: str = ""
+    # Who the engine says it is, as `EngineFacts.owner`.
+    owner: str = ""
     # False for a worker that is meant to keep no prefixes, and so has no events to send.
     has_cache: bool = True
     problem: str = ""
@@ -69,6 +71,7 @@ class _Model(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
+    owned_by: str | None = None
     max_model_len: int | None = None
 
 
@@ -124,6 +127,7 @@ class Dialect(ABC):
             adapter_paths=tuple(model.root or "" for model in listed if model.parent),
             model_source=(bases[0].root or bases[0].id)[: 8 * MAX_NAME_LENGTH],
             max_model_len=count(bases[0].max_model_len) or 0,
+            owner=bases[0].owned_by or "",
             version=read_version(pages.get(VERSION_PATH, b"")),
         )
 
