@@ -1,6 +1,8 @@
 """What every long-running command does: run a loop, listen on a port, stop on a signal."""
 
 import asyncio
+import contextlib
+import resource
 import signal
 import ssl
 from collections.abc import Callable, Coroutine
@@ -33,6 +35,7 @@ def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, T]])
             asyncio.get_running_loop().add_signal_handler(signal_number, on_signal)
         return await task
 
+    raise_file_limit()
     try:
         return uvloop.run(supervised())
     except asyncio.CancelledError:
@@ -51,3 +54,11 @@ async def listen(
         cause = system_cause(error) or error
         raise UserError(f"cannot listen on {host}:{port}: {cause}") from error
     return int(runner.addresses[0][1])
+
+
+def raise_file_limit() -> int:
+    """Returns how many files this process may now have open. The usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

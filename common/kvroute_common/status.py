@@ -53,6 +53,8 @@ class PoolStatus(msgspec.Struct, frozen=True, kw_only=True):
     actual_hit_rate: float | None = None
     ttft_mean_ms: float | None = None
     ttft_p90_ms: float | None = None
+    # Failed attempts and refusals since the router started, by who was at fault.
+    errors: dict[str, int] = {}
     cache_routing: RoutingHealth = RoutingHealth()
     # Of its API keys, its keys for engines and its certificate.
     credentials: RoutingHealth | None = None

@@ -91,29 +91,6 @@ def test_two_live_sidecars_of_one_address_both_outlast_a_lost_bus():
     assert list(pool.fleet.workers) == ["w0", "twin"]
 
 
-def fail(pool, name):
-    for _ in range(3):
-        pool.fleet.on_request_failed(pool.fleet.workers[name], pool.now)
-
-
-def test_a_failing_worker_is_ejected_and_probed_back_in():
-    pool = Pool(2)
-    fail(pool, "w0")
-    probe(pool, "w0", "ready")
-    assert list(pool.candidates(PROMPT)) == ["w1"]
-    assert pool.described("w0")["state"] == "unhealthy"
-    pool.advance(1.1)
-    probe(pool, "w0", "ready")
-    assert list(pool.candidates(PROMPT)) == ["w0", "w1"]
-
-
-def test_ejection_never_empties_the_pool():
-    pool = Pool(2)
-    fail(pool, "w0")
-    fail(pool, "w1")
-    assert list(pool.candidates(PROMPT)) == ["w0", "w1"]
-
-
 def test_a_worker_found_by_dns_merges_with_its_sidecar():
     pool = listed_pool("10.0.0.1")
     assert pool.submit(PROMPT).refusal.status == 503

@@ -122,10 +122,10 @@ async def test_a_stream_with_nothing_left_to_say_is_just_ended(proxy, finish, re
 @pytest.mark.parametrize(
     ("path", "fields", "sent"),
     [
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, ROLE),
-        (CHAT, {"response_format": {"type": "json_object"}}, ROLE),
-        (CHAT, {"structured_outputs": {"regex": "a+"}}, ROLE),
-        (CHAT, {"n": 2}, ROLE),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, chat_event("a")),
+        (CHAT, {"response_format": {"type": "json_object"}}, chat_event("a")),
+        (CHAT, {"structured_outputs": {"regex": "a+"}}, chat_event("a")),
+        (CHAT, {"n": 2}, chat_event("a")),
         (CHAT, {}, chat_event(reasoning="hmm")),
         ("/v1/completions", {"prompt": ["a", "b"]}, text_event("a")),
         ("/v1/completions", {"prompt": "a", "echo": True}, text_event("a")),

@@ -10,8 +10,9 @@ import aiohttp
 import openai
 import pytest
 
-from kvroute_router.proxy import forwarder, server
+from kvroute_router.proxy import server
 from kvroute_router.proxy.upstream import exchange
+from kvroute_router.routing.blame import judge
 from kvroute_router.routing.settings import RoutingSettings
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
@@ -77,7 +78,7 @@ async def test_a_failure_before_the_first_event_is_retried_elsewhere(proxy, fail
 
 
 async def test_a_stream_that_has_only_its_head_can_still_be_retried(proxy):
-    await proxy.start(hanging(b": ping\n\n"), answer)
+    await proxy.start(hanging(b": ping\n\n"), answer, keep_alive_seconds=0.05)
     async with proxy.http.post(CHAT, json=STREAM) as response:
         proxy.engines[0].calls[0].die()
         assert (await response.read()).endswith(chat_event(" there", "stop") + DONE)
@@ -127,31 +128,32 @@ async def test_retries_are_limited_and_the_last_error_is_passed_on(proxy):
 
 
 async def test_retries_add_little_load_to_a_pool_that_is_overloaded(proxy, monkeypatch):
-    monkeypatch.setattr(forwarder, "RETRY_BURST", 5)
+    monkeypatch.setattr(judge, "RETRY_BURST", 5)
     await proxy.start(*[replying(503)] * 3)
     for _ in range(50):
         await proxy.post(HELLO)
     assert 50 + 5 < sum(len(engine.calls) for engine in proxy.engines) <= 50 + 5 + 10
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 501])
-async def test_a_refusal_is_the_clients_answer_and_no_fault_of_the_worker(proxy, status):
-    await proxy.start(replying(status, b"not even JSON"), answer)
+@pytest.mark.parametrize("status", [400, 401, 404, 422, 501])
+async def test_a_refusal_that_workers_agree_on_is_the_clients_answer(proxy, status):
+    await proxy.start(*[replying(status, b"not even JSON")] * 2)
     for _ in range(5):
         response = await proxy.post(STREAM)
         assert (response.status, response.data) == (status, b"not even JSON")
-    assert (proxy.engines[1].calls, proxy.fleet.workers["w0"].state) == ([], "ready")
+    assert [worker.state for worker in proxy.fleet.workers.values()] == ["ready"] * 2
     assert await proxy.outcomes() == {"client_error": 5}
 
 
-async def test_a_refusal_inside_a_stream_is_not_retried(proxy):
-    stream = event({"error": {"message": "no such rank", "code": 400}}) + DONE
-    await proxy.start(writing(STREAM_HEAD + chunk(stream) + chunk(b"")), answer)
-    assert (await proxy.post(STREAM)).data == stream
+async def test_a_refusal_inside_a_stream_becomes_the_status(proxy):
+    error = {"error": {"message": "no such rank", "code": 400}}
+    await proxy.start(writing(STREAM_HEAD + chunk(event(error) + DONE) + chunk(b"")))
+    response = await proxy.post(STREAM)
+    assert (response.status, json.loads(response.data)) == (400, error)
     assert await proxy.outcomes() == {"client_error": 1}
 
 
-async def test_a_worker_that_keeps_failing_is_ejected(proxy):
+async def test_a_worker_that_keeps_failing_is_left_out(proxy):
     await proxy.start(replying(500), answer)
     assert [(await proxy.post(HELLO)).status for _ in range(10)] == [200] * 10
     assert len(proxy.engines[0].calls) == 3
@@ -187,18 +189,6 @@ async def test_a_broken_stream_raises_in_the_openai_client_and_repeats_nothing(p
             await anext(stream)
     assert proxy.engines[1].calls == []
     assert await proxy.outcomes() == {"failed": 1}
-
-
-@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
-async def test_other_apis_get_an_error_event_of_their_own_kind(proxy, path):
-    first = event({"type": "content_block_delta"})
-    await proxy.start(writing(STREAM_HEAD + chunk(first + b"data: {")))
-    response = await proxy.post({**STREAM, "input": "a"}, path)
-    name, data = response.data.removeprefix(first).removesuffix(b"\n\n").split(b"\ndata: ")
-    error = json.loads(data)
-    assert (name, error["type"]) == (b"event: error", "error")
-    assert error["error"]["message"].startswith("The engine closed")
-    assert error.get("sequence_number") == (1 if path == "/v1/responses" else None)
 
 
 @pytest.mark.parametrize("ending", [chunk(DONE), chunk(b"data: [DONE]\n") + chunk(b"")])

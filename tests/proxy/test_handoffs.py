@@ -169,7 +169,7 @@ async def test_an_sglang_stream_outlives_its_prefill_worker(proxy):
 
 @pytest.mark.parametrize("engine", ENGINES)
 async def test_a_refusal_by_the_prefill_side_is_the_clients_answer(proxy, engine):
-    await pools(proxy, engine, [replying(b"too long", 400)], [hangs])
+    await pools(proxy, engine, [replying(b"too long", 400)], [replying(b"too long", 400)])
     response = await proxy.post(HELLO)
     assert (response.status, response.data) == (400, b"too long")
     assert await proxy.outcomes() == {"client_error": 1}

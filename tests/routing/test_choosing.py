@@ -186,4 +186,5 @@ def test_a_draining_worker_still_gets_requests_for_its_stored_responses(workers)
     pool[holder.id].beat()
     assert pool.submit(tokens(8), previous_response_id="resp_1").lease.worker is holder
     other = pool.submit(tokens(8), previous_response_id="resp_2")
-    assert other.refusal or other.lease.worker is not holder
+    # It is the last to be asked for one whose holder is unknown.
+    assert (other.lease.worker is holder) == (workers == 1)

@@ -49,7 +49,8 @@ def check_event_reading(events):
     for payload in sse.payloads(events):
         event = replies.read(payload)
         assert isinstance(event.has_output, bool)
-        assert event.is_error or not event.is_client_error
+        assert 400 <= event.error_status < 600
+        assert isinstance(event.is_opening, bool)
         event.update(replies.TokenCounts())
     transcript = Transcript()
     transcript.record(events)

@@ -4,6 +4,7 @@ from typing import Self
 
 import msgspec
 
+from kvroute_router.base.faults import Fault, fault_of
 from kvroute_router.base.refusals import Refusal
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -42,8 +43,7 @@ class EngineFailure(Exception):
 
     status = 502
     code = "engine_failed"
-    # Whether the engine may be overloaded rather than gone, so that retries could pile up.
-    suggests_overload = False
+    fault = Fault.CRASHED
 
     def for_client(self) -> ApiError:
         return ApiError(self.status, self.code, f"The engine {self}.")
@@ -51,20 +51,29 @@ class EngineFailure(Exception):
 
 class EngineUnreachable(EngineFailure):
     code = "engine_unreachable"
+    fault = Fault.UNREACHABLE
+
+
+class EngineLocked(EngineFailure):
+    fault = Fault.LOCKED
+
+
+class EngineGarbled(EngineFailure):
+    fault = Fault.GARBLED
 
 
 class EngineTimeout(EngineFailure):
     status = 504
     code = "engine_timeout"
-    suggests_overload = True
+    fault = Fault.STALLED
 
 
 class EngineError(EngineFailure):
-    """The engine answered with a server error. The client gets it unless a retry does better."""
+    """The engine answered with an error. The client gets it unless a retry does better."""
 
-    suggests_overload = True
-
-    def __init__(self, message: str, reply: tuple[int, bytes, bytes] | None = None) -> None:
-        super().__init__(message)
-        # Its status, header lines and body.
-        self.reply = reply
+    def __init__(self, status: int, header_lines: bytes, body: bytes) -> None:
+        super().__init__(f"answered with status {status}")
+        self.status = status
+        self.header_lines = header_lines
+        self.body = body
+        self.fault = fault_of(status, body)

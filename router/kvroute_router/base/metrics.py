@@ -5,6 +5,8 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from kvroute_router.base.faults import Cause, cause_of_refusal
+
 Phase = Literal["both", "prefill", "decode"]
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -58,7 +60,15 @@ class Metrics:
         """Counts a request that the router answered itself, with no lease to count it."""
         is_failure = status >= 500 or status == 429
         self.phases["both"].outcomes[Outcome.FAILED if is_failure else Outcome.CLIENT_ERROR].inc()
+        self.count_own_error(status, code)
+
+    def count_own_error(self, status: int, code: str) -> None:
         self.refusals.labels(code).inc()
+        self.count_error(cause_of_refusal(status, code))
+
+    def count_error(self, cause: Cause, count: int = 1) -> None:
+        self._errors[cause].inc(count)
+        self.error_totals[cause] += count
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
         self.label_names[f"kvroute_{name}"] = labels
@@ -76,6 +86,9 @@ class Metrics:
         self.handoffs = counter("prefill_handoffs", "Calls to the prefill pool.", "outcome")
         self.retries = counter("retries", "Failed attempts that were tried again.", "phase")
         self.refusals = counter("refusals", "Requests that the router answered itself.", "code")
+        errors = counter("errors", "Failed attempts and refusals, by who was at fault.", "cause")
+        self._errors = {cause: errors.labels(cause) for cause in Cause}
+        self.error_totals: dict[str, int] = {cause.value: 0 for cause in Cause}
         self.ttft = histogram(
             "ttft_seconds", "From arrival to the first token.", LATENCY_BUCKETS, "phase"
         )

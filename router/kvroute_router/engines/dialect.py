@@ -9,7 +9,7 @@ import msgspec
 from kvroute_common.engines import EngineFacts
 from kvroute_common.wire import MALFORMED
 from kvroute_router.base.bodies import REMOVE
-from kvroute_router.base.errors import ApiError, EngineFailure
+from kvroute_router.base.errors import ApiError, EngineGarbled
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.request import CHAT, COMPLETIONS, is_batch
@@ -77,7 +77,7 @@ def read_handoff(reply: bytes, shape: type[_Reply]) -> _Reply:
     try:
         return msgspec.json.decode(reply, type=shape)
     except MALFORMED:
-        raise EngineFailure("sent a malformed hand-off") from None
+        raise EngineGarbled("sent a malformed hand-off") from None
 
 
 def refuse_client_transfers(body: Json) -> None:

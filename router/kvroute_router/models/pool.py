@@ -87,7 +87,7 @@ class ModelPool:
         yield self._tick()
         yield self.link.share_load()
         yield self.monitor.run()
-        yield probe_workers(fleet, self._engine_api_key)
+        yield probe_workers(self.core, self._engine_api_key)
         names = ((settings.discover_dns, False), (settings.discover_prefill_dns, True))
         for name, is_prefill in names:
             if name is not None and fleet.listing is not None:

@@ -1,4 +1,4 @@
-"""The router's own health checks, for workers whose sidecar is silent or that were ejected."""
+"""The router's own health checks, for workers whose sidecar is silent, and its trials."""
 
 import asyncio
 import time
@@ -6,9 +6,12 @@ import time
 import aiohttp
 from yarl import URL
 
-from kvroute_common.engine_keys import EngineKeys
+from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
 from kvroute_common.wire import WorkerState
-from kvroute_router.workers.fleet import Fleet
+from kvroute_router.base.faults import is_own_limit
+from kvroute_router.models.trials import run_trial
+from kvroute_router.routing.blame.trials import Trial
+from kvroute_router.routing.core import RoutingCore
 from kvroute_router.workers.worker import Worker
 
 INTERVAL_SECONDS = 1.0
@@ -20,20 +23,25 @@ MAX_SIDECAR_REPLY_BYTES = 1024
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
-async def probe_workers(fleet: Fleet, engine_api_key: EngineKeys | str | None) -> None:
+async def probe_workers(core: RoutingCore, engine_api_key: EngineKeys | str | None) -> None:
     """Runs until cancelled. Each worker has its own task, so a frozen one delays no other."""
-    keys = EngineKeys.of(engine_api_key)
+    fleet, keys = core.fleet, EngineKeys.of(engine_api_key)
     probing: set[Worker] = set()
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
 
         async def probe(worker: Worker) -> None:
-            state = await _state(http, worker, keys)
-            fleet.on_probe(worker, state, time.monotonic())
+            if state := await _state(http, worker, keys):
+                fleet.on_probe(worker, state, time.monotonic())
             await asyncio.sleep(INTERVAL_SECONDS)
             probing.remove(worker)
 
+        async def hold(trial: Trial) -> None:
+            core.trials.on_result(trial, *await run_trial(http, keys, trial), time.monotonic())
+
         while True:
+            for trial in core.trials.due(time.monotonic()):
+                tasks.create_task(hold(trial))
             for worker in fleet.needing_probes():
                 if worker not in probing:
                     probing.add(worker)
@@ -41,7 +49,10 @@ async def probe_workers(fleet: Fleet, engine_api_key: EngineKeys | str | None) -
             await asyncio.sleep(SCAN_SECONDS)
 
 
-async def _state(http: aiohttp.ClientSession, worker: Worker, keys: EngineKeys) -> WorkerState:
+async def _state(
+    http: aiohttp.ClientSession, worker: Worker, keys: EngineKeys
+) -> WorkerState | None:
+    """None if the router itself could not ask."""
     try:
         async with await keys.request(
             http,
@@ -50,11 +61,12 @@ async def _state(http: aiohttp.ClientSession, worker: Worker, keys: EngineKeys) 
             timeout=ENGINE_TIMEOUT,
             allow_redirects=False,
         ) as reply:
-            # An engine that wants a key we do not have is still alive.
-            if reply.status >= 500:
+            # An engine that wants a key we do not have is still alive. Whatever else answers
+            # here may be a stranger that has the worker's old address.
+            if reply.status not in (200, *REFUSED_STATUSES):
                 return "unhealthy"
-    except _FAILURES:
-        return "unhealthy"
+    except _FAILURES as error:
+        return None if is_own_limit(error) else "unhealthy"
     return "draining" if worker.is_silent and await _is_draining(http, worker) else "ready"
 
 

@@ -1,21 +1,29 @@
 """One client request, as it stands between its attempts on workers."""
 
 import asyncio
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.uploads import Upload
 from kvroute_router.engines import dialect_of
 from kvroute_router.proxy.continuation import Transcript
-from kvroute_router.proxy.downstream import Response
+from kvroute_router.proxy.downstream import JSON_LINE, Response
+from kvroute_router.proxy.headers import worker_line
 from kvroute_router.proxy.upstream.connections import Origin
-from kvroute_router.requests import replies
+from kvroute_router.requests.apis import StreamState, api_of, engine_error
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
+
+_STREAM_LINES = (
+    b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+)
+_without_content_lines = re.compile(rb"^content-.*\n", re.MULTILINE).sub
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -32,10 +40,14 @@ class Call:
     # Present if a broken stream may be continued, which `changes` to the body then asks for.
     transcript: Transcript | None = None
     changes: dict[str, Any] = field(default_factory=dict)
-    # How much of an answer the client has. The head of a stream and its comments are none.
+    # How much of an answer the client has. The head of a stream and signs of life are none.
     sent_events: int = 0
+    response_id: str | None = None
+    quiet_since: float = 0.0
     is_stream: bool = False
     routed: RoutedRequest | None = None
+    # What the client is told unless a later attempt does better.
+    failure: EngineFailure | None = None
     worker: str = ""
     outcome: Outcome = Outcome.CANCELLED
 
@@ -69,23 +81,21 @@ class Call:
         self.route.forget_tokens()
         self.upload.lend(lambda: transport.is_closing() or not transport.get_write_buffer_size())
 
-    def send_whole(self, status: int, header_lines: bytes, body: bytes) -> None:
-        """An engine's reply, unchanged if the client has no other's head yet."""
-        if not self.response.status:
-            self.response.send_whole(status, header_lines, body)
-            return
-        match replies.read(body).error:
-            case {"message": str(cause)}:
-                self.send_error(ApiError(status, "engine_failed", cause))
-            case _:
-                self.send_error(ApiError(502, "engine_failed", "The engine failed the request."))
+    def keep_alive(self, now: float) -> None:
+        """The first sign of life needs a head, and so fixes the status at 200."""
+        response, self.quiet_since = self.response, now
+        if not response.status:
+            self.is_stream = True
+            response.begin(200, _STREAM_LINES + (worker_line(self.worker) if self.worker else b""))
+        if self.is_stream and not response.ended and not response.connection.writing_paused:
+            response.show_life()
 
     def send_failure(self, failure: EngineFailure) -> None:
-        self.outcome = Outcome.FAILED
-        if isinstance(failure, EngineError) and failure.reply:
-            self.send_whole(*failure.reply)
+        if isinstance(failure, EngineError):
+            self._send_engine_error(failure)
         else:
             self.send_error(failure.for_client())
+        self.outcome = Outcome.CLIENT_ERROR if failure.fault.is_refusal else Outcome.FAILED
 
     def send_error(self, error: ApiError) -> None:
         """A reply that has begun and is no stream is left unended, and so is cut off."""
@@ -93,7 +103,23 @@ class Call:
         if not self.response.status:
             self.response.send_error(error)
         elif self.is_stream and not self.response.ended:
-            self.response.send(replies.error_event(self.path, error, self.sent_events), last=True)
+            stream = StreamState(self.sent_events, self.response_id, self.route.model)
+            self.response.send(api_of(self.path).error_events(error, stream), last=True)
+
+    def _send_engine_error(self, error: EngineError) -> None:
+        """Unchanged, if the client has no head yet and can read it."""
+        lines, is_full = error.header_lines, error.fault is Fault.FULL
+        if self.response.status:
+            wait = {"retry-after": "1"} if is_full else None
+            self.send_error(engine_error(error.status, error.body, wait))
+            return
+        body = api_of(self.path).engine_error_body(error.status, error.body)
+        if body is not error.body:
+            lines = JSON_LINE + _without_content_lines(b"", lines)
+        if is_full and b"retry-after:" not in lines:
+            # Without it, some agents give up at once.
+            lines += b"retry-after: 1\r\n"
+        self.response.send_whole(error.status, lines, body)
 
     def summary(self) -> dict[str, str | int | float]:
         """For logs and spans. It holds nothing of the prompt."""

@@ -14,6 +14,7 @@ from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import CLIENT_KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, MAX_HEADERS
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.requests.apis import api_of
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class ClientConnection(web.RequestHandler):
 
     def refuse(self, error: ApiError) -> None:
         """Answers a request that no handler has answered, and closes."""
-        self.listener.metrics.refusals.labels(error.code).inc()
+        self.listener.metrics.count_own_error(error.status, error.code)
         if not self.socket.is_closing():
             body = error.body
             framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
@@ -220,7 +221,12 @@ class Response:
         self.send(b"" if self._request.method == "HEAD" else body, last=True)
 
     def send_error(self, error: ApiError) -> None:
-        self.send_whole(error.status, _error_lines(error), error.body)
+        body = api_of(self._request.rel_url.raw_path).error_body(error)
+        self.send_whole(error.status, _error_lines(error), body)
+
+    def show_life(self) -> None:
+        """Sends what the client of a stream counts as life, and takes for no part of the answer."""
+        self.send(api_of(self._request.rel_url.raw_path).sign_of_life(self._request.headers))
 
     def begin(self, status: int, header_lines: bytes) -> None:
         """The head goes out with the first `send`, in one write."""

@@ -6,6 +6,7 @@ import time
 
 from kvroute_router.base import bodies
 from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
+from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import Prompt, PromptError
 from kvroute_router.models.pool import ModelPool
@@ -20,30 +21,32 @@ from kvroute_router.routing.routed import RoutedRequest
 
 log = logging.getLogger(__name__)
 
-# After timeouts and server errors, retries add at most this share to the load, beyond a burst.
-RETRY_SHARE = 0.2
-RETRY_BURST = 100.0
-
 
 class Forwarder:
     def __init__(self, upstreams: Upstreams, director: Director) -> None:
         self._upstreams = upstreams
         self._director = director
         self._max_retries = upstreams.settings.max_retries
-        self._spare_retries = RETRY_BURST
 
     async def forward(self, call: Call, pool: ModelPool) -> None:
         """Answers the client, and ends the routed request."""
-        self._spare_retries = min(RETRY_BURST, self._spare_retries + RETRY_SHARE)
+        if call.route.is_streaming:
+            call.quiet_since = call.route.arrived_at
+            self._upstreams.streams.add(call)
         try:
             routed = call.routed = await self._director.route(pool, call.route)
             try:
                 while await self._attempt(call, routed, pool):
                     pass
+            except ApiError as error:
+                pool.core.metrics.count_own_error(error.status, error.code)
+                raise
             finally:
                 routed.end(call.outcome, time.monotonic())
         except ApiError as error:
             call.send_error(error)
+        finally:
+            self._upstreams.streams.discard(call)
 
     async def _attempt(self, call: Call, routed: RoutedRequest, pool: ModelPool) -> bool:
         """Sets the call's outcome. Returns whether another attempt follows."""
@@ -62,26 +65,34 @@ class Forwarder:
         except asyncio.CancelledError:
             # Many clients hang up at the end marker, without waiting for the end of the body.
             is_whole = call.response.ended or relay.has_sent_end_marker
-            call.outcome = relay.outcome if is_whole else Outcome.CANCELLED
+            call.outcome = Outcome.OK if is_whole else Outcome.CANCELLED
             raise
-        call.outcome = relay.outcome
-        if call.outcome is Outcome.FAILED:
-            routed.fail(lease, may_retry=False, now=time.monotonic())
+        call.outcome = Outcome.OK
         return False
 
     async def _recover(
         self, call: Call, routed: RoutedRequest, lease: Lease, pool: ModelPool, error: EngineFailure
     ) -> bool:
         failure = error.cause if isinstance(error, PrefillFailure) else error
-        culprit = self._culprit(routed, lease, error)
-        log.warning("worker %s %s", (culprit or lease).worker.id, failure)
-        may_retry = await self._prepare_retry(call, routed.attempts, pool, failure)
+        culprit, fault = self._culprit(routed, lease, error), failure.fault
+        is_routine = fault.is_refusal or fault is Fault.FULL
+        level = logging.DEBUG if is_routine else logging.WARNING
+        log.log(level, "worker %s %s", (culprit or lease).worker.id, failure)
+        is_miss = call.route.is_miss(fault)
+        has_retries = is_miss or routed.attempts - routed.misses <= self._max_retries
+        may_retry = has_retries and await self._prepare_retry(call, pool)
         if may_retry and call.response.ended:
             call.outcome = Outcome.OK
-        elif routed.fail(culprit, may_retry, time.monotonic()):
+            return False
+        # A 400 says more than a second worker's outage, and that outage more than another's miss.
+        earlier = call.failure
+        if earlier is None or not (
+            is_miss or (earlier.fault is Fault.INVALID and fault is not Fault.INVALID)
+        ):
+            call.failure = earlier = failure.with_traceback(None)
+        if routed.fail(culprit, may_retry, time.monotonic(), fault):
             return True
-        else:
-            call.send_failure(failure)
+        call.send_failure(earlier)
         return False
 
     def _culprit(self, routed: RoutedRequest, lease: Lease, error: EngineFailure) -> Lease | None:
@@ -93,7 +104,8 @@ class Forwarder:
             if lease.worker.can_serve_alone and routed.attempts == self._max_retries:
                 request.may_split = False
             return prefill
-        if isinstance(error, EngineError) and lease.prefilled_at is None:
+        is_error = isinstance(error, EngineError) and error.status >= 500
+        if is_error and error.fault is not Fault.FULL and lease.prefilled_at is None:
             # The transfer failed, through either side's fault.
             request.may_split = not lease.worker.can_serve_alone
             if lease.worker.can_serve_alone or not prefill.is_ended:
@@ -101,18 +113,12 @@ class Forwarder:
                 return None
         return lease
 
-    async def _prepare_retry(
-        self, call: Call, attempts: int, pool: ModelPool, failure: EngineFailure
-    ) -> bool:
+    async def _prepare_retry(self, call: Call, pool: ModelPool) -> bool:
         """Whether the request can go on. That may take no more than ending its stream."""
-        if attempts > self._max_retries or (call.response.status and not call.is_stream):
+        if call.response.ended or (call.response.status and not call.is_stream):
             return False
         if call.upload.lost or (call.sent_events and call.transcript is None):
             return False
-        if failure.suggests_overload:
-            if self._spare_retries < 1:
-                return False
-            self._spare_retries -= 1
         if call.sent_events and call.transcript is not None:
             return await self._prepare_continuation(call, call.transcript, pool)
         return True

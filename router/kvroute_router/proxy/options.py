@@ -39,6 +39,11 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "max_retries": (click.IntRange(0, 10), "Other workers to try after one fails a request."),
     "continue_streams": (click.BOOL, "Continue a broken plain-text stream on another worker."),
+    "keep_alive_seconds": (
+        _TIMEOUT,
+        "Send a sign of life on a stream that has been silent for this long. "
+        "A refusal that comes after the first one is an error event, not a status.",
+    ),
     "drain_seconds": (Seconds(min=0), "On SIGTERM, how long open requests may still take."),
     "connect_timeout_seconds": (_TIMEOUT, "How long connecting to an engine may take."),
     "first_token_timeout_seconds": (_TIMEOUT, "How long a stream may wait for its first token."),

@@ -1,17 +1,15 @@
 """Starts the public port, keeps its deadlines, and drains it."""
 
 import asyncio
-import contextlib
 import logging
 import math
-import resource
 import time
 from functools import partial
 
 from aiohttp import web
 
 from kvroute_common.errors import UserError
-from kvroute_common.serving import listen
+from kvroute_common.serving import listen, raise_file_limit
 from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
 from kvroute_router.proxy.credentials import Credentials
@@ -53,8 +51,11 @@ class PublicServer:
             except ImportError as error:
                 raise UserError("--otlp-endpoint needs `pip install kvroute[otel]`") from error
             self._handler.tracing = Tracing(endpoint)
-        _raise_file_limit()
-        listener = Listener(self._handler.handle, self._metrics, self._settings.max_connections)
+        # A request takes two descriptors. The bus, health checks and idle connections need some.
+        room = raise_file_limit() * 7 // 16
+        if room < (wanted := self._settings.max_connections):
+            log.info("the limit on open files leaves room for %d connections", room)
+        listener = Listener(self._handler.handle, self._metrics, min(room, wanted))
         self._runner = web.ServerRunner(listener, shutdown_timeout=_LAST_WORDS_SECONDS)
         port = await listen(self._runner, host, port, self.credentials.server_tls())
         self._listener = listener
@@ -99,6 +100,9 @@ class PublicServer:
             exchange.fail(error())
         await _drained(listener, _LAST_WORDS_SECONDS, self._reuse_seconds)
         # These are with no engine: they wait in the queue, or for their tokens.
+        for call in self._upstreams.streams:
+            if call.is_stream:
+                call.send_error(error())
         for client in list(listener.clients):
             if client.awaits_status:
                 client.refuse(error())
@@ -128,10 +132,3 @@ async def _drained(listener: Listener, seconds: float, reuse_seconds: float) -> 
         if waited_seconds > seconds:
             return all(client.is_owed_nothing for client in listener.clients)
     return True
-
-
-def _raise_file_limit() -> None:
-    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -21,6 +21,8 @@ class ProxySettings:
 
     max_retries: int = 2
     continue_streams: bool = False
+    # Load balancers cut a silent connection after 30 to 60 s.
+    keep_alive_seconds: float = 15.0
     drain_seconds: float = 300.0
 
     # Long enough for one lost SYN, which is sent again after a second.

@@ -28,6 +28,7 @@ from kvroute_router.prompts.request import (
 )
 from kvroute_router.requests.keys import Identity, bad_header, claimed_identity
 from kvroute_router.requests.lengths import check_length
+from kvroute_router.requests.traits import describe
 from kvroute_router.routing.backends import BackendChooser, Offer
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
@@ -120,6 +121,7 @@ class Director:
         route.is_streaming = body.get("stream") is True
         if path == EMBEDDINGS:
             route.by_load = True
+            describe(route, path, body, raw)
             return Prepared(pool, route, body, raw)
         route.may_split = dialect.may_split(path, body)
         try:
@@ -135,6 +137,7 @@ class Director:
                 self._has_logged_failure = True
                 # Its message could quote the prompt.
                 log.error("tokenizing raised %s; such requests go by load", type(error).__name__)
+        describe(route, path, body, raw)
         return Prepared(pool, route, body, raw)
 
     def prepare_lookup(self, response_id: str) -> Prepared:

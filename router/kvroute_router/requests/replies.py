@@ -1,16 +1,26 @@
 """The few facts that the router reads from a reply or an event, in any of the APIs it serves."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from kvroute_common.wire import MALFORMED
-from kvroute_router.base.errors import ApiError
-from kvroute_router.requests import sse
 
 DONE = b"[DONE]"
 _LAST_TYPES = ("response.completed", "response.incomplete", "message_stop", "done")
 _ERROR_TYPES = ("response.failed", "error")
+# Engines send these before they have generated anything.
+_OPENING_TYPES = ("", "ping", "keepalive", "message_start", "content_block_start")
+_OPENING_ENDINGS = (".created", ".queued", ".in_progress", ".added")
+_STATUS_BY_NAME = {
+    **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded"), 400),
+    **dict.fromkeys(("BadRequestError", "request_too_large"), 400),
+    **dict.fromkeys(("not_found_error", "NotFoundError"), 404),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 503),
+}
+# Larger counts are not true, and would overflow a histogram.
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
 
 class TokenCounts(NamedTuple):
@@ -20,18 +30,18 @@ class TokenCounts(NamedTuple):
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
 
     def update(self, known: TokenCounts) -> TokenCounts:
         """The Messages API spreads its counts over two events."""
@@ -62,10 +72,17 @@ class Choice(msgspec.Struct, gc=False):
             return any(value for name, value in self.delta.items() if name != "role")
         return bool(self.text)
 
+    @property
+    def is_opening(self) -> bool:
+        is_role = bool(self.delta and self.delta.get("role"))
+        return is_role and not self.has_output and not self.finish_reason
+
 
 class _Envelope(msgspec.Struct, gc=False):
     id: str | None = None
     usage: Usage | None = None
+    error: Any = None
+    background: bool | None = None
 
 
 class Event(msgspec.Struct, gc=False):
@@ -76,6 +93,9 @@ class Event(msgspec.Struct, gc=False):
     choices: tuple[Choice, ...] | None = None
     usage: Usage | None = None
     error: Any = None
+    # An error's own fields may stand at the top.
+    object: Any = None
+    code: Any = None
     response: _Envelope | None = None
     message: _Envelope | str | None = None
 
@@ -90,14 +110,34 @@ class Event(msgspec.Struct, gc=False):
         return self.type in _LAST_TYPES
 
     @property
-    def is_error(self) -> bool:
-        return bool(self.error) or self.type in _ERROR_TYPES
+    def is_opening(self) -> bool:
+        """Whether another worker could still begin the answer afresh."""
+        if self.choices:
+            return all(choice.is_opening for choice in self.choices)
+        # A job in the background goes on without its stream, and its client needs the id.
+        if self.response and self.response.background:
+            return False
+        return self.type in _OPENING_TYPES or self.type.endswith(_OPENING_ENDINGS)
 
     @property
-    def is_client_error(self) -> bool:
-        """Engines report some bad requests in a stream that began with status 200."""
-        code = self.error.get("code") if isinstance(self.error, dict) else None
-        return isinstance(code, int) and 400 <= code < 500
+    def is_error(self) -> bool:
+        return bool(self.error) or self.type in _ERROR_TYPES or self.object == "error"
+
+    @property
+    def is_aborted(self) -> bool:
+        return any(choice.finish_reason in ("abort", "error") for choice in self.choices or ())
+
+    @property
+    def error_status(self) -> int:
+        """Engines report some errors in a stream that began with status 200."""
+        error = self.error or (self.response and self.response.error)
+        names = (error.get("code"), error.get("type")) if isinstance(error, dict) else ()
+        for name in (*names, self.code):
+            if isinstance(name, int) and 400 <= name < 600:
+                return name
+            if isinstance(name, str) and name in _STATUS_BY_NAME:
+                return _STATUS_BY_NAME[name]
+        return 500
 
     @property
     def finishes_choice(self) -> bool:
@@ -110,6 +150,7 @@ class Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(Event).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _DONE_EVENT = Event(type="done")
 
 
@@ -123,13 +164,9 @@ def read(payload: bytes) -> Event:
         return Event()
 
 
-def error_event(path: str, error: ApiError, sequence_number: int) -> bytes:
-    """The event that ends a broken stream. No end marker follows, so nothing looks complete."""
-    if path == "/v1/messages":
-        fields = {"type": "error", "error": {**error.fields, "type": "api_error"}}
-        return sse.event(msgspec.json.encode(fields), b"error")
-    if path.startswith("/v1/responses"):
-        # OpenAI's client raises only on an event that has an "error" field.
-        flat = {**error.fields, "type": "error", "param": None, "sequence_number": sequence_number}
-        return sse.event(msgspec.json.encode({**flat, "error": error.fields}), b"error")
-    return sse.event(error.body)
+def is_reply(body: bytes) -> bool:
+    """Whether a whole body is an answer in any of the APIs, and not a page or an empty shell."""
+    try:
+        return bool(_decode_fields(body).keys() - {"error", "detail", "message", "status"})
+    except MALFORMED:
+        return False

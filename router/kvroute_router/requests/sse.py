@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvroute_router.base.errors import EngineFailure
+from kvroute_router.base.errors import EngineGarbled
 from kvroute_router.base.limits import MAX_EVENT_BYTES
 
 # Lines end in LF, CRLF or CR, and an empty line ends an event.
@@ -20,7 +20,7 @@ def take_whole_events(partial: bytearray, data: bytes) -> bytes:
     events = bytes(partial[:end])
     del partial[:end]
     if len(partial) > MAX_EVENT_BYTES:
-        raise EngineFailure("sent an event that is too large")
+        raise EngineGarbled("sent an event that is too large")
     return events
 
 

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import Literal
 
+from kvroute_router.base.errors import EngineGarbled
 from kvroute_router.requests import replies, sse
 
-# "finished" has a finish reason but no end marker yet; "refused" is an engine's 4xx in an event.
-Ending = Literal["open", "finished", "complete", "refused", "error"]
+# "finished" has a finish reason but no end marker yet.
+Ending = Literal["open", "finished", "complete", "error"]
 
 # The finish reason, the usage, the last event of an API's own and the end marker.
 _CLOSING_EVENTS = 4
@@ -21,26 +22,34 @@ class StreamCounts:
         self.counts = replies.TokenCounts()
         self.response_id: str | None = None
         self.opening_events = 0
+        # More than its opening has come, though perhaps no token.
+        self.has_begun = False
+        # The data of the engine's own error event.
+        self.error: bytes | None = None
         self.tail: deque[bytes] = deque(maxlen=_CLOSING_EVENTS)
         self._closing_events = 0
         self._ending: Ending | None = None
 
-    def add_opening(self, events: bytes) -> bool:
-        """Reads events up to the first token. Returns False if the engine failed before it."""
-        parsed, is_sound = 0, True
+    def add_opening(self, events: bytes) -> None:
+        """Reads events up to the first token, or up to an error that comes before it."""
+        parsed = 0
         for payload in sse.payloads(events):
             event = replies.read(payload)
+            if not self.has_begun:
+                if event.is_error or event.is_aborted:
+                    self.error = payload
+                    break
+                if payload == replies.DONE:
+                    raise EngineGarbled("ended the stream with no output")
+                self.has_begun = not event.is_opening
+            if event.response:
+                self.response_id = event.response.id
             if event.has_output:
                 self.events = max(1, sse.count(events) - parsed)
                 break
-            if event.is_error and not event.is_client_error:
-                is_sound = False
             self.counts = event.update(self.counts)
-            if event.response:
-                self.response_id = event.response.id
             parsed += 1
         self.opening_events += parsed
-        return is_sound
 
     def close(self) -> Ending:
         """Reads how the stream ended and what usage it gave. No events may be added afterwards."""
@@ -60,7 +69,7 @@ class StreamCounts:
             self.counts = event.update(self.counts)
             self._closing_events = 0 if event.has_output else self._closing_events + 1
             if event.is_error:
-                ending = "refused" if event.is_client_error else "error"
+                ending, self.error = "error", payload
             elif event.is_last and ending in ("open", "finished"):
                 ending = "complete"
             elif ending == "open" and event.finishes_choice:

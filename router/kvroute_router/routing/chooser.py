@@ -10,6 +10,7 @@ import numpy as np
 
 from kvroute_router.routing import small_pool
 from kvroute_router.routing.admission import Mask
+from kvroute_router.routing.blame.fitness import fit_for, holders
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
 from kvroute_router.routing.request import RouteRequest
@@ -124,17 +125,24 @@ class Chooser:
             return Plan(decode)
         return Plan(decode, self._choose(request, prefillers, policy, rng, now))
 
+    def has_candidate(self, request: RouteRequest, now: float) -> bool:
+        if (
+            request.may_split
+            and self._able("prefill", request, now)
+            and self._able("decode", request, now)
+        ):
+            return True
+        return bool(self._able("whole", request, now))
+
     def _able(self, duty: Duty, request: RouteRequest, now: float) -> CandidateSet:
-        group = self._fleet.group(duty, request.model, request.engine)
-        if request.previous_response_id is not None and duty != "prefill":
-            bound = self._core.responses.lookup(request.previous_response_id, now)
-            holder = self._fleet.target(*bound) if bound else None
-            # It takes no new conversations, but nobody else has this response.
-            if holder is not None and holder.worker.state == "draining":
-                group = CandidateSet([*group.targets, holder], group.adapter)
-        if not request.failed_workers:
-            return group
-        return group.where(lambda target: target.worker.id not in request.failed_workers)
+        fleet, core = self._fleet, self._core
+        group = fleet.group(duty, request.model, request.engine)
+        fit = fit_for(request, group, fleet.restricted, core.judge.suspects, now)
+        if request.previous_response_id is None or duty == "prefill":
+            return fit
+        bound = core.responses.lookup(request.previous_response_id, now)
+        holder = fleet.target(*bound) if bound else None
+        return CandidateSet(holders(request, holder, fit, fleet), group.adapter)
 
     def _choose(
         self,

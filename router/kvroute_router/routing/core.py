@@ -8,6 +8,8 @@ from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.refusals import Refusal
 from kvroute_router.base.timers import Timers
 from kvroute_router.routing.admission import Admission, Saturation
+from kvroute_router.routing.blame.judge import Judge
+from kvroute_router.routing.blame.trials import Trials
 from kvroute_router.routing.chooser import Chooser, Plan
 from kvroute_router.routing.health.self_check import SelfCheck
 from kvroute_router.routing.health.traffic import Traffic
@@ -62,6 +64,8 @@ class RoutingCore:
         self.timers = Timers()
         self.in_flight = InFlight(fleet.loads)
         self.latency = LatencyModel(fleet.loads, settings.learn_speed)
+        self.trials = Trials(fleet, self.latency)
+        self.judge = Judge(fleet, self.trials)
         self.popularity = Popularity()
         self.unseen = UnseenPrefill()
         self.sessions = Bindings(settings.session_seconds)
@@ -93,7 +97,10 @@ class RoutingCore:
         It runs in the middle of the core's work, so it must neither submit nor report.
         """
         routed = RoutedRequest(self, request, on_decision)
-        self.place(routed, now)
+        if refusal := self.judge.quarantine.refusal(request.fingerprint, now):
+            routed.refuse(refusal)
+        else:
+            self.place(routed, now)
         return routed
 
     def place(self, routed: RoutedRequest, now: float) -> None:
@@ -127,6 +134,8 @@ class RoutingCore:
             return
         self._housekeeping_at = now + HOUSEKEEPING_SECONDS
         self.fleet.tick(now)
+        self.judge.tick(now)
+        self.trials.tick(self.in_flight.loaded_targets, now)
         self.sessions.expire(now)
         self.responses.expire(now)
         for entry in self.queue.overdue(now):
@@ -226,4 +235,5 @@ class RoutingCore:
 
     def _forget(self, target: Target) -> None:
         self.latency.forget(target)
+        self.trials.forget(target)
         self.traffic.forget(target)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from kvroute_common.hashing import chain, root_seed
 from kvroute_common.wire import Engine
+from kvroute_router.base.faults import Fault, Kind
 from kvroute_router.base.prompt import Prompt
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
 _SMALL_BODY_BYTES = 4096
+_PLAIN = Kind("/v1/completions")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -38,7 +40,13 @@ class RouteRequest:
     priority: int = 0
     tenant: str = ""
     expected_tokens: int | None = None
+    kind: Kind = _PLAIN
+    # The context that a worker must have: the longest prompt, and the most output asked for.
+    needed_context: int = 0
+    # The same for a repeat of the request, and 0 if unknown.
+    fingerprint: int = 0
     failed_workers: set[str] = field(default_factory=set)
+    last_fault: Fault | None = None
     _hashes: dict[tuple[int, str | None], bytes] = field(default_factory=dict, init=False)
 
     @property
@@ -48,6 +56,10 @@ class RouteRequest:
         if not self.prompts:
             return self.body_bytes // BYTES_PER_TOKEN
         return sum(prompt.length for prompt in self.prompts)
+
+    def is_miss(self, fault: Fault) -> bool:
+        """Whether the fault says only that a worker does not hold the stored response."""
+        return fault is Fault.UNSUPPORTED and self.previous_response_id is not None
 
     def hashes(self, block_size: int, adapter: str | None) -> bytes:
         """The first prompt's block hashes."""

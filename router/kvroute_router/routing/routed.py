@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from kvroute_router.base.faults import Cause, Fault
 from kvroute_router.base.metrics import Outcome, Phase
 from kvroute_router.base.refusals import Refusal
 from kvroute_router.base.timers import Timer
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 REPORT_GRACE_SECONDS = 1.0
 # Where the engine's events will say when prefill ends, the estimate is only a backstop.
 ESTIMATE_MARGIN = 2.0
+# A first token counts as progress only if it took some work. A hung engine may still send those
+# that take none, and one that is that quick can well be asked for a trial.
+WORKED_SECONDS = 1.0
 
 OnDecision = Callable[["RoutedRequest"], None]
 
@@ -38,6 +42,8 @@ class RoutedRequest:
         self.prefill: Lease | None = None
         self.refusal: Refusal | None = None
         self.attempts = 0
+        # Those of them that only looked for a stored response.
+        self.misses = 0
         # A stream that is continued on another worker has one first token.
         self.first_token_at: float | None = None
         self._on_decision = on_decision
@@ -48,6 +54,7 @@ class RoutedRequest:
     def begin(self, plan: Plan, now: float) -> None:
         """For the core: starts an attempt."""
         self.attempts += 1
+        self.core.trials.running.add(self)
         self._output_tokens = self._sampled_tokens = 0
         self.lease = lease = self._take(plan.main, "decode" if plan.prefill else "both", now)
         self.prefill = self._take(plan.prefill, "prefill", now) if plan.prefill else None
@@ -92,6 +99,9 @@ class RoutedRequest:
         self.accepted(lease, now)
         self._sampled_tokens, self._sampled_at = 1, now
         self._output_tokens = max(self._output_tokens, 1)
+        self._on_served(lease, now)
+        if now - lease.started_at > WORKED_SECONDS:
+            lease.target.progress_at = now
         self._on_prefilled(lease, now)
 
     def output(self, total_tokens: int, now: float) -> None:
@@ -106,6 +116,7 @@ class RoutedRequest:
             gap = (now - self._sampled_at) / (total_tokens - self._sampled_tokens)
             self.core.metrics.phases[lease.phase].inter_token.observe(gap)
             self._sampled_tokens, self._sampled_at = total_tokens, now
+        lease.target.progress_at = now
         lease.grow(total_tokens)
 
     def usage(
@@ -138,18 +149,29 @@ class RoutedRequest:
         if self.prefill is not None:
             self._release(self.prefill, outcome, now)
 
-    def fail(self, culprit: Lease | None, may_retry: bool, now: float) -> bool:
-        """Ends the attempt, and blames the culprit's worker. True if another attempt follows."""
+    def fail(
+        self, culprit: Lease | None, may_retry: bool, now: float, fault: Fault = Fault.CRASHED
+    ) -> bool:
+        """Ends the attempt, which failed on the culprit's worker. True if another one follows."""
         if self.lease is None or self.lease.is_ended:
             return False
-        if culprit is not None and not culprit.is_ended:
-            self.request.failed_workers.add(culprit.worker.id)
-            self.core.fleet.on_request_failed(culprit.worker, now)
-        self.end_prefill(Outcome.FAILED if culprit is self.prefill else Outcome.CANCELLED, now)
-        self._release(self.lease, Outcome.RETRIED if may_retry else Outcome.FAILED, now)
+        core, request = self.core, self.request
+        if culprit is None or culprit.is_ended:
+            core.metrics.count_error(Cause.UNCLEAR)
+        else:
+            request.failed_workers.add(culprit.worker.id)
+            self.misses += request.is_miss(fault)
+            may_retry &= core.judge.on_failure(culprit, fault, now)
+        may_retry = may_retry and core.chooser.has_candidate(request, now)
+        outcome = Outcome.CLIENT_ERROR if fault.is_refusal else Outcome.FAILED
+        self.end_prefill(outcome if culprit is self.prefill else Outcome.CANCELLED, now)
+        self._release(self.lease, Outcome.RETRIED if may_retry else outcome, now)
         if may_retry:
-            self.core.place(self, now)
-        return may_retry and self.refusal is None
+            core.place(self, now)
+        if may_retry and self.refusal is None:
+            return True
+        core.judge.close(request, now)
+        return False
 
     def end(self, outcome: Outcome, now: float) -> None:
         """Once: leaves the queue or frees the leases, and counts the request."""
@@ -159,10 +181,13 @@ class RoutedRequest:
         elif self.lease is not None:
             self.end_prefill(Outcome.CANCELLED, now)
             self._release(self.lease, outcome, now)
+        if self.request.last_fault is not None:
+            self.core.judge.close(self.request, now)
 
     def _take(self, choice: Choice, phase: Phase, now: float) -> Lease:
         core = self.core
         lease = Lease(core.in_flight, core.latency, choice, phase, now, self._on_reported)
+        core.judge.on_start(lease)
         core.chooser.tell_policy(core.policy.on_lease_start, lease, now)
         return lease
 
@@ -172,10 +197,15 @@ class RoutedRequest:
         core = self.core
         if outcome is Outcome.OK:
             self.accepted(lease, now)
-            lease.worker.ejection.on_success()
+            lease.target.progress_at = now
+            if lease is self.prefill or not self._sampled_tokens:
+                self._on_served(lease, now)
             if lease is self.prefill:
                 self._on_prefilled(lease, now)
         had_prefill = lease.release(now)
+        core.judge.on_release(lease, outcome is Outcome.OK)
+        if lease is self.lease:
+            core.trials.running.discard(self)
         core.chooser.tell_policy(core.policy.on_lease_end, lease, outcome, now)
         if self._backstop is not None:
             self._backstop.cancel()
@@ -183,12 +213,17 @@ class RoutedRequest:
             outcome is Outcome.CANCELLED and lease.is_accepted
         )
         if lease.pending is not None and may_be_reported:
-            core.timers.at(now + REPORT_GRACE_SECONDS, partial(self._give_up, lease, outcome))
+            core.timers.at(now + REPORT_GRACE_SECONDS, partial(self._give_up, lease, outcome, now))
         else:
             lease.withdraw_blocks()
         if had_prefill:
             core.release_held(now)
         self._count(lease, outcome)
+
+    def _on_served(self, lease: Lease, now: float) -> None:
+        self.core.judge.on_served(lease, now)
+        if self.request.previous_response_id is not None and lease is self.lease:
+            self.stored_response(lease, self.request.previous_response_id, now)
 
     def _count(self, lease: Lease, outcome: Outcome) -> None:
         metrics = self.core.metrics.phases[lease.phase]
@@ -209,14 +244,19 @@ class RoutedRequest:
         if not self.request.is_streaming and lease.phase == "both" and not lease.is_ended:
             self._on_prefilled(lease, now)
 
-    def _give_up(self, lease: Lease, outcome: Outcome, now: float) -> None:
+    def _give_up(self, lease: Lease, outcome: Outcome, ended_at: float, now: float) -> None:
         """Stops waiting for the events of a request that has ended."""
         if lease.pending is None:
             return
-        lease.withdraw_blocks()
         target = lease.target
-        was_due = outcome is Outcome.OK and lease.phase != "decode"
-        if was_due and lease.expects_report and target.reports_blocks:
+        was_due = outcome is Outcome.OK and lease.phase != "decode" and lease.expects_report
+        was_due = was_due and target.reports_blocks and target.disturbed_at <= lease.started_at
+        # Events that a fault holds up are missing only once a later heartbeat has come without.
+        if was_due and not target.is_removed and (target.synced_at or now) <= ended_at:
+            self.core.timers.at(now + 0.25, partial(self._give_up, lease, outcome, ended_at))
+            return
+        lease.withdraw_blocks()
+        if was_due:
             target.unconfirmed_prompts += 1
             # Silence is a different fault from events about other blocks.
             target.is_eventless = target.stored_at < lease.started_at

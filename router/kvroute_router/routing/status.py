@@ -38,6 +38,7 @@ def pool_status(
         ),
         ttft_mean_ms=1000 * sum(ttfts) / len(ttfts) if ttfts else None,
         ttft_p90_ms=1000 * ttfts[len(ttfts) * 9 // 10] if ttfts else None,
+        errors=dict(core.metrics.error_totals),
         cache_routing=health or RoutingHealth(),
     )
 
@@ -51,6 +52,8 @@ def describe_target(table: loads.LoadTable, target: Target) -> dict[str, Any]:
         "engine": worker.engine,
         "role": worker.role,
         "state": worker.state,
+        "ejected_for": worker.standing.ejected_for,
+        "cannot_serve": list(map(str, worker.standing.barred)),
         "synced": target.is_synced,
         "complete": target.is_complete,
         "routing": target.routing,

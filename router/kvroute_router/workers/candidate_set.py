@@ -1,6 +1,6 @@
 """The targets that could take one kind of request, laid out for matching in arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from kvroute_common.wire import HASH_BYTES, Tier
 from kvroute_router.index import BlockIndex
 from kvroute_router.workers.loads import Floats
-from kvroute_router.workers.worker import Target
+from kvroute_router.workers.worker import Target, Worker
 
 Ints = NDArray[np.intp]
+
+MAX_SUBSETS = 8
 
 # The part of a block's prefill that is saved by loading it from a lower tier.
 TIER_CREDIT = {Tier.HOST: 0.75, Tier.DISK: 0.25}
@@ -81,6 +83,9 @@ class CandidateSet:
     def __init__(self, targets: Sequence[Target], adapter: str | None) -> None:
         self.targets = sorted(targets, key=lambda target: target.worker.block_size)
         self.adapter = adapter
+        self.workers = dict.fromkeys(target.worker for target in self.targets)
+        self.shortest_context = min((w.context_tokens for w in self.workers), default=np.inf)
+        self._subsets: dict[frozenset[Worker], CandidateSet] = {}
         self.slots = np.array([target.slot for target in self.targets], np.intp)
         self.position = {target: position for position, target in enumerate(self.targets)}
         sizes = [target.worker.block_size for target in self.targets]
@@ -100,3 +105,14 @@ class CandidateSet:
 
     def where(self, keep: Callable[[Target], bool]) -> "CandidateSet":
         return CandidateSet([target for target in self.targets if keep(target)], self.adapter)
+
+    def without(self, workers: Iterable[Worker]) -> "CandidateSet":
+        """Remembered, since the same workers are left out for one request after another."""
+        left_out = frozenset(self.workers.keys() & workers)
+        if not left_out:
+            return self
+        if left_out not in self._subsets:
+            if len(self._subsets) >= MAX_SUBSETS:
+                self._subsets.clear()
+            self._subsets[left_out] = self.where(lambda target: target.worker not in left_out)
+        return self._subsets[left_out]

@@ -10,6 +10,7 @@ import msgspec
 
 from kvroute_common import wire
 from kvroute_common.wire import Delta, Engine, Heartbeat, Load, LoadReport, Tier, WorkerState
+from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.recent import RecentRatio
 from kvroute_router.index import new_index
@@ -28,6 +29,8 @@ Duty = Literal["whole", "decode", "prefill"]
 
 SILENT_AFTER_SECONDS = 3 * wire.HEARTBEAT_SECONDS
 FORGET_AFTER_SECONDS = 20.0
+# Another pod may get the address of one that died, and pass its health checks.
+LOST_AFTER_SECONDS = 3.0
 FAILED_PROBES_TO_DOWN = 2
 MAX_TARGETS = 4096
 
@@ -52,6 +55,8 @@ class Fleet:
         self.snapshots = Snapshots(metrics, rng or random.Random())
         self.listing = listing
         self.workers: dict[str, Worker] = {}
+        # Those that are paused, or barred from some kind of request.
+        self.restricted: set[Worker] = set()
         # By the engines' own counters.
         self.hit_rate = RecentRatio()
         # Where the first worker to name a model says that its files are.
@@ -132,16 +137,13 @@ class Fleet:
                 self._add_target(worker, 0)
 
     def needing_probes(self) -> list[Worker]:
-        return [w for w in self.workers.values() if w.is_silent or w.ejection.is_ejected]
+        return [w for w in self.workers.values() if w.is_silent]
 
     def on_probe(self, worker: Worker, state: WorkerState, now: float) -> None:
         """The router's own check, which decides a worker's state only while its sidecar is mute."""
         if self.workers.get(worker.id) is not worker:
             return
         worker.failed_probes = worker.failed_probes + 1 if state == "unhealthy" else 0
-        if state == "ready" and worker.ejection.on_healthy_probe(now):
-            log.info("worker %s answers again and is back in routing", worker.id)
-            self._regroup()
         if not worker.is_silent or 0 < worker.failed_probes < FAILED_PROBES_TO_DOWN:
             return
         if state == "unhealthy" and not worker.is_down:
@@ -152,11 +154,26 @@ class Fleet:
         if state != "ready" or worker.reported_state != "draining":
             self._set_state(worker, state, now)
 
-    def on_request_failed(self, worker: Worker, now: float) -> None:
-        if worker.ejection.on_failure(now):
-            log.warning("worker %s is ejected after failing several requests in a row", worker.id)
-            self.metrics.ejections.inc()
-            self._regroup()
+    def eject(self, worker: Worker, fault: Fault, now: float) -> bool:
+        """Does nothing, and returns False, if that would leave less than half of the pool."""
+        ready = [w for w in self.workers.values() if w.reported_state == "ready"]
+        if 2 * (1 + sum(w.standing.ejected_for is not None for w in ready)) > len(ready):
+            return False
+        log.warning(
+            "worker %s is ejected, as it fails where its peers do not: %s", worker.id, fault
+        )
+        worker.standing.ejected_for = fault
+        worker.standing.ejection.begin(now)
+        self.metrics.ejections.inc()
+        self._regroup()
+        return True
+
+    def readmit(self, worker: Worker, is_cured: bool) -> None:
+        log.info("worker %s is back in routing", worker.id)
+        worker.standing.ejected_for = worker.standing.full_since = None
+        if is_cured:
+            worker.standing.lift_bars()
+        self._regroup()
 
     def remember(self, target: Target, hashes: bytes, now: float) -> None:
         """Notes a prompt that the target ran, in case its events never say so."""
@@ -171,6 +188,7 @@ class Fleet:
         """Call a few times a second."""
         for worker in list(self.workers.values()):
             self._watch(worker, now)
+        self.restricted = {worker for worker in self.restricted if worker.standing.review_bars(now)}
         for target in self.targets():
             if history := target.history:
                 if target.routing == "exact" or history.is_expired(now):
@@ -191,6 +209,7 @@ class Fleet:
             return
         target.copy.on_delta(delta)
         if target.copy.doubt is not None:
+            target.disturbed_at = now
             self.snapshots.want(target)
         if delta.stored and delta.tier == Tier.DEVICE:
             target.stored_at = now
@@ -204,7 +223,7 @@ class Fleet:
         if worker.is_silent and worker.heard_at is not None:
             log.info("worker %s is heard from again", worker.id)
         worker.heard_at, worker.is_silent, worker.failed_probes = now, False, 0
-        worker.successor = None
+        worker.successor = worker.lost_since = None
         if msgspec.structs.replace(before, ranks=heartbeat.ranks) != heartbeat:
             self._regroup(names_too=True)
         if not self.model_source:
@@ -223,6 +242,7 @@ class Fleet:
             if target.copy.doubt is None or target.synced_at is None:
                 target.synced_at = now
             if target.copy.doubt is not None:
+                target.disturbed_at = now
                 self.snapshots.want(target)
 
     def _admit(self, heartbeat: Heartbeat, now: float) -> Worker | None:
@@ -273,11 +293,14 @@ class Fleet:
         for target in worker.targets.values():
             # At every tick, or the requests sent since its last report would add up for ever.
             self._set_load(target, Load(), now)
+            target.disturbed_at = now
         is_listed = self.listing is not None and self.listing.allows(worker.url)
         down_seconds = 0.0 if worker.down_since is None else now - worker.down_since
+        worker.lost_since = None if is_listed else worker.lost_since or now
+        is_lost = now - (worker.lost_since or now) > LOST_AFTER_SECONDS
         if worker.reported_state == "draining" and not is_listed:
             self._remove(worker, "it was draining and has gone quiet", now)
-        elif self.listing and not is_listed and worker.reported_state != "ready":
+        elif self.listing and not is_listed and (is_lost or worker.reported_state != "ready"):
             self._remove(worker, "DNS no longer lists it", now)
         elif down_seconds > FORGET_AFTER_SECONDS and not is_listed:
             self._remove(worker, "neither its sidecar nor its engine answers", now)
@@ -286,7 +309,9 @@ class Fleet:
         if state != "unhealthy":
             worker.down_since = None
         elif worker.down_since is None:
-            worker.down_since = now
+            worker.down_since = worker.standing.died_at = now
+            for target in worker.targets.values():
+                target.disturbed_at = now
         if state != worker.reported_state:
             log.info("worker %s is %s", worker.id, state)
             worker.reported_state = state
@@ -297,6 +322,8 @@ class Fleet:
         self.loads.values[loads.SENT_SINCE_REPORT, target.slot] = 0
         if load == before:
             return
+        if load.kv_usage and load.kv_usage != before.kv_usage:
+            target.progress_at = now
         waiting = load.waiting_requests or 0
         values, slot = self.loads.values, target.slot
         values[loads.ENGINE_REQUESTS, slot] = (load.running_requests or 0) + waiting
@@ -356,9 +383,9 @@ class Fleet:
         able = [worker for worker in able if engine in (None, worker.engine)]
         if duty == "whole":
             able = [worker for worker in able if worker.role != "prefill"] or able
-        chosen = [worker for worker in able if not worker.ejection.is_ejected]
-        # Requests that crash every engine must not eject the whole pool. A failing prefill pool
-        # can be done without, where the engine allows it.
+        chosen = [worker for worker in able if not worker.standing.ejected_for]
+        # The ejected are better than none. A failing prefill pool can be done without, where the
+        # engine allows it.
         if not chosen:
             chosen = [w for w in able if duty != "prefill" or not w.can_serve_alone]
         return CandidateSet([target for w in chosen for target in w.targets.values()], adapter)

@@ -6,8 +6,8 @@ from typing import Literal
 from kvroute_common.engines import ENGINES
 from kvroute_common.wire import Engine, Heartbeat, Load, Role, WorkerState
 from kvroute_router.workers.cache_copy import CacheCopy
-from kvroute_router.workers.ejection import Ejection
 from kvroute_router.workers.guessed_cache import GuessedCache
+from kvroute_router.workers.standing import Standing
 
 # For guessing from history, until the engine's own block size is known.
 DEFAULT_BLOCK_SIZE = 16
@@ -31,7 +31,9 @@ class Worker:
     # A name that keeps changing its address belongs to two sidecars.
     moved_at: float = float("-inf")
     is_duplicate_until: float = float("-inf")
-    ejection: Ejection = field(default_factory=Ejection)
+    # Since when it has been both silent and missing from DNS.
+    lost_since: float | None = None
+    standing: Standing = field(default_factory=Standing)
     targets: dict[int, "Target"] = field(default_factory=dict)
 
     @property
@@ -55,8 +57,13 @@ class Worker:
         return self.info.block_size or DEFAULT_BLOCK_SIZE
 
     @property
+    def context_tokens(self) -> float:
+        """A worker that has not said is taken to fit anything."""
+        return self.info.max_model_len or float("inf")
+
+    @property
     def state(self) -> WorkerState:
-        if self.reported_state == "ready" and self.ejection.is_ejected:
+        if self.reported_state == "ready" and self.standing.ejected_for:
             return "unhealthy"
         return self.reported_state
 
@@ -84,6 +91,12 @@ class Target:
     is_complete: bool = False
     is_removed: bool = False
     stored_at: float = float("-inf")
+    # When it last showed, other than by its events, that it is generating.
+    progress_at: float = float("-inf")
+    # When it was found to have hung. Requests that were already waiting there should move.
+    stalled_at: float = float("-inf")
+    # When its events may last have gone astray through a fault that is not of their settings.
+    disturbed_at: float = float("-inf")
     # When a heartbeat last found the copy in step, or else when the target was first heard of.
     synced_at: float | None = None
     # Prompts in a row that it ran and never reported, and whether it reported nothing at all.
@@ -93,6 +106,10 @@ class Target:
     own_requests: int = 0
     own_prefill_tokens: int = 0
     own_context_tokens: int = 0
+
+    @property
+    def active_at(self) -> float:
+        return max(self.progress_at, self.stored_at)
 
     @property
     def is_synced(self) -> bool:

@@ -17,7 +17,8 @@ import httptools
 from yarl import URL
 
 from kvroute_common.errors import UserError, system_cause
-from kvroute_router.base.errors import EngineFailure, EngineUnreachable
+from kvroute_router.base.errors import ApiError, EngineFailure, EngineGarbled, EngineUnreachable
+from kvroute_router.base.faults import is_own_limit
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -83,7 +84,7 @@ class EngineConnection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._reusable = False
             if not self._ended:
-                return self._fail(EngineFailure("sent a malformed reply"))
+                return self._fail(EngineGarbled("sent a malformed reply"))
         if not self._in_body and not self._pass_head(reader, len(data)):
             return None
         body = b"".join(self._parts)
@@ -131,7 +132,7 @@ class EngineConnection(asyncio.Protocol):
             self._in_body = True
             reader.on_head(self._status, self._headers)
         elif self._head_bytes > MAX_HEAD_BYTES:
-            self._fail(EngineFailure("sent too many bytes of headers"))
+            self._fail(EngineGarbled("sent too many bytes of headers"))
         return self._in_body
 
     def _ends_at_close(self) -> bool:
@@ -230,6 +231,9 @@ class ConnectionPool:
             raise EngineUnreachable(f"failed the TLS handshake: {error.reason}") from None
         except (OSError, UnicodeError) as error:
             cause = system_cause(error) or "no such address"
+            if is_own_limit(error):
+                message = f"The router cannot open another connection: {cause}."
+                raise ApiError(503, "too_many_connections", message, {"retry-after": "1"}) from None
             raise EngineUnreachable(f"cannot be reached: {cause}") from None
         if connection.transport.is_closing():
             raise EngineUnreachable("closed the connection at once")

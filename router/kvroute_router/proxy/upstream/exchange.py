@@ -5,7 +5,13 @@ import time
 from typing import Any
 
 from kvroute_common.engine_keys import REFUSED_STATUSES
-from kvroute_router.base.errors import EngineError, EngineFailure, EngineTimeout
+from kvroute_router.base.errors import (
+    EngineError,
+    EngineFailure,
+    EngineGarbled,
+    EngineLocked,
+    EngineTimeout,
+)
 from kvroute_router.base.limits import MAX_EVENT_BYTES
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.headers import NOT_TO_CLIENT, copy, worker_line
@@ -38,17 +44,24 @@ class Upstreams:
         self.settings = settings
         self.pool = ConnectionPool(settings.connect_timeout_seconds, settings.engine_ca)
         self.open: set[Exchange] = set()
+        # Calls that asked for a stream, whether or not an engine has them yet.
+        self.streams: set[Call] = set()
 
     def check(self, now: float) -> None:
         quiet, sending = [], set()
         for exchange in self.open:
             if exchange.is_flowing:
                 exchange.is_flowing, exchange.quiet_since = False, now
+                exchange.call.quiet_since = now
                 sending.add(exchange.lease.worker)
             else:
                 quiet.append(exchange)
         for exchange in quiet:
             exchange.check(now, exchange.lease.worker in sending)
+        silent_since = now - self.settings.keep_alive_seconds
+        for call in self.streams:
+            if call.quiet_since <= silent_since:
+                call.keep_alive(now)
 
 
 class Exchange:
@@ -63,7 +76,7 @@ class Exchange:
         self.held = bytearray()
         # Set when output arrives, and cleared by the next check.
         self.is_flowing = False
-        self.started_at = self.quiet_since = time.monotonic()
+        self.quiet_since = time.monotonic()
         self._upstreams = upstreams
         self._connection: EngineConnection | None = None
         self._done: asyncio.Future[None] | None = None
@@ -92,7 +105,7 @@ class Exchange:
                 except _KeyRefused as refusal:
                     refused.append(key or "")
                     if not (key := keys.another(origin.host, refused)):
-                        raise EngineFailure("refused the router's key") from refusal
+                        raise EngineLocked("refused the router's key") from refusal
                     connection = origin.take_idle()
                     self.held.clear()
         finally:
@@ -104,11 +117,6 @@ class Exchange:
     def header_lines(self) -> bytes:
         return copy(self.headers, NOT_TO_CLIENT) + worker_line(self.lease.worker.id)
 
-    @property
-    def is_server_error(self) -> bool:
-        # 501 is about the request, and any other worker would say the same.
-        return self.status >= 500 and self.status != 501
-
     def on_head(self, status: int, headers: Headers) -> None:
         self.status, self.headers = status, headers
         if status < 300:
@@ -118,17 +126,18 @@ class Exchange:
         self.held += data
         if not last:
             if len(self.held) > MAX_EVENT_BYTES:
-                self.fail(EngineFailure("sent a reply that is too large"))
+                self.fail(EngineGarbled("sent a reply that is too large"))
             return
         self._connection = None
         if self.status in REFUSED_STATUSES and self._upstreams.settings.engine_keys:
             self.fail(_KeyRefused())
-        elif self.is_server_error:
-            reply = (self.status, self.header_lines, bytes(self.held))
-            self.fail(EngineError(f"answered with status {self.status}", reply))
+        elif self.status >= 400:
+            self.fail(EngineError(self.status, self.header_lines, bytes(self.held)))
+        elif self.status >= 300:
+            self.fail(EngineGarbled(f"answered with status {self.status}"))
         else:
-            self._on_whole_reply()
-            self._finish()
+            body = bytes(self.held)
+            self._on_whole_reply(replies.read(body), body)
 
     def fail(self, failure: Exception) -> None:
         self.hang_up()
@@ -144,6 +153,8 @@ class Exchange:
         patience_seconds, awaited = self._patience()
         if self._down_since and min(quiet_seconds, now - self._down_since) >= DOWN_GRACE_SECONDS:
             self.fail(EngineFailure("stopped answering"))
+        elif lease.target.stalled_at > self.quiet_since:
+            self.fail(EngineTimeout("stopped generating"))
         elif lease.target.is_removed and quiet_seconds > DEPARTED_GRACE_SECONDS:
             self.fail(EngineFailure("left the pool"))
         elif quiet_seconds > patience_seconds:
@@ -155,13 +166,11 @@ class Exchange:
             return settings.first_token_timeout_seconds, "first token"
         return settings.reply_timeout_seconds, "reply"
 
-    def _on_whole_reply(self) -> None:
-        if self.status >= 300:
-            return
-        reply = replies.read(bytes(self.held))
+    def _on_whole_reply(self, reply: replies.Event, body: bytes) -> None:
         self.routed.usage(self.lease, *reply.update(replies.TokenCounts()))
         if self.call.is_stored and reply.id:
             self.routed.stored_response(self.lease, reply.id, time.monotonic())
+        self._finish()
 
     def _finish(self) -> None:
         self.hang_up()

@@ -43,14 +43,12 @@ async def _in_sequence(dialect: Dialect, prefill: Exchange, relay: Relay, change
     call = relay.call
     try:
         await prefill.run(changes)
-        if prefill.status >= 300:
-            return _pass_refusal(prefill, relay)
         changes = dialect.decode_changes(call.path, call.upload.body, bytes(prefill.held))
     except EngineFailure as failure:
         raise PrefillFailure(failure) from None
     relay.routed.end_prefill(Outcome.OK, time.monotonic())
     prefill.held.clear()
-    relay.started_at = relay.quiet_since = time.monotonic()
+    relay.quiet_since = time.monotonic()
     return await relay.run(changes)
 
 
@@ -64,13 +62,11 @@ async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
             await asyncio.wait((prefilling,), timeout=_PREFILL_TRAILS_SECONDS)
         if prefilling.done():
             failure = prefilling.exception()
-            if failure is None and prefill.status < 300:
+            if failure is None:
                 relay.routed.end_prefill(Outcome.OK, time.monotonic())
             # Once the decode side has a token, it needs nothing more from the other.
             elif relay.lease.prefilled_at is not None or relay.call.response.ended:
                 relay.routed.end_prefill(Outcome.FAILED, time.monotonic())
-            elif failure is None:
-                return _pass_refusal(prefill, relay)
             else:
                 raise PrefillFailure(failure) if isinstance(failure, EngineFailure) else failure
         return await decoding
@@ -79,10 +75,3 @@ async def _at_once(prefill: Exchange, relay: Relay, changes: Changes) -> None:
             exchange.hang_up()
             if not task.cancel() and not task.cancelled():
                 task.exception()
-
-
-def _pass_refusal(prefill: Exchange, relay: Relay) -> None:
-    """A 4xx from the prefill side is the client's answer."""
-    relay.routed.end_prefill(Outcome.CLIENT_ERROR, time.monotonic())
-    relay.outcome = Outcome.CLIENT_ERROR
-    relay.call.send_whole(prefill.status, prefill.header_lines, bytes(prefill.held))

@@ -2,32 +2,32 @@
 
 import time
 
-from kvroute_router.base.errors import EngineError, EngineFailure
-from kvroute_router.base.limits import MAX_HELD_REPLY_BYTES
-from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.errors import EngineError, EngineFailure, EngineGarbled
+from kvroute_router.base.limits import MAX_EVENT_BYTES, MAX_HELD_REPLY_BYTES
 from kvroute_router.proxy.call import Call
+from kvroute_router.proxy.downstream import JSON_LINE
+from kvroute_router.proxy.headers import worker_line
 from kvroute_router.proxy.upstream.connections import Headers
 from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
 from kvroute_router.requests import replies, sse
+from kvroute_router.requests.apis import StreamState, api_of, engine_error
 from kvroute_router.requests.stream_counts import StreamCounts
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
 
-# A stream's head waits this long for the first event: one write fewer, and a retry in that time
-# still gets to choose the status.
-HEAD_WAIT_SECONDS = 0.5
-
-_OUTCOMES = {"refused": Outcome.CLIENT_ERROR, "error": Outcome.FAILED}
-
 
 class Relay(Exchange):
-    """Once `run` has returned, the client has its whole reply, and `outcome` says what it was."""
+    """Once `run` has returned, the client has its whole reply.
+
+    The events that open a stream are held until its first output, so that until then another
+    worker can take over unseen.
+    """
 
     def __init__(
         self, upstreams: Upstreams, call: Call, routed: RoutedRequest, lease: Lease
     ) -> None:
         super().__init__(upstreams, call, routed, lease)
-        self.outcome = Outcome.OK
+        self._opening = b""
         self._response = call.response
         self._tally: StreamCounts | None = None
         # From the first token on, and unless the stream may be continued, events are only counted.
@@ -45,7 +45,8 @@ class Relay(Exchange):
             self.routed.usage(
                 self.lease, tally.counts.prompt, tally.counts.cached, tally.output_tokens
             )
-            self.call.sent_events += tally.opening_events + tally.events
+            if tally.has_begun:
+                self.call.sent_events += tally.opening_events + tally.events
 
     def on_head(self, status: int, headers: Headers) -> None:
         super().on_head(status, headers)
@@ -81,11 +82,6 @@ class Relay(Exchange):
     def check(self, now: float, is_worker_sending: bool) -> None:
         if self._response.connection.writing_paused:
             self.quiet_since = now
-        elif (
-            self._tally and not self._response.status and now > self.started_at + HEAD_WAIT_SECONDS
-        ):
-            self._begin()
-            self._response.send(b"")
         super().check(now, is_worker_sending)
 
     def _patience(self) -> tuple[float, str]:
@@ -106,43 +102,69 @@ class Relay(Exchange):
         if last and self.held.strip() == b"data: [DONE]":
             events += sse.event(replies.DONE)
         transcript = self.call.transcript
-        has_error = False
+        error = None
         if transcript is not None:
-            events, has_error = _before_engine_error(events, bool(self._response.status))
-        if events and tally.events:
-            self._count(tally, events)
+            events, error = _before_engine_error(events)
+        if not tally.events:
+            events = self._open(tally, events)
         elif events:
-            self._open(tally, events)
+            self._count(tally, events)
         if transcript is not None and events:
             events = transcript.adapt(events) if transcript.resumed else events
             transcript.record(events)
-        is_ended = last and not has_error and tally.close() != "open"
+        is_ended = last and error is None and tally.close() != "open"
+        if is_ended and tally.error is not None:
+            error = tally.error
+            events += self._after_error(tally, error)
         if events or is_ended:
             self._begin()
             self._response.send(events, last=is_ended)
+        if error is not None:
+            raise self._failure(error)
         if is_ended:
-            self.outcome = _OUTCOMES.get(tally.close(), Outcome.OK)
             self._finish()
-        elif has_error:
-            raise EngineError("failed while generating")
         elif last:
-            raise EngineFailure("ended the stream before its output")
+            kind = EngineFailure if tally.has_begun else EngineGarbled
+            raise kind("ended the stream before its output")
 
-    def _open(self, tally: StreamCounts, events: bytes) -> None:
-        call, is_first = self.call, not tally.opening_events
-        if not tally.add_opening(events) and is_first:
-            tally.opening_events = 0
-            raise EngineError("failed the request", (self.status, self.header_lines, events))
+    def _open(self, tally: StreamCounts, events: bytes) -> bytes:
+        """The events that may go to the client, which are none before the first output."""
+        call = self.call
+        tally.add_opening(events)
+        if tally.error is not None:
+            raise self._failure(tally.error)
+        self._opening += events
+        if not tally.has_begun:
+            if len(self._opening) > MAX_EVENT_BYTES:
+                raise EngineGarbled("sent many events and no output")
+            return b""
         tally.tail.append(events)
-        now = time.monotonic()
-        if is_first and call.is_stored and tally.response_id:
+        now, call.response_id = time.monotonic(), tally.response_id
+        if call.is_stored and tally.response_id:
             self.routed.stored_response(self.lease, tally.response_id, now)
+        self.is_flowing = True
         if tally.events:
-            self.is_flowing = True
             self.routed.first_token(now)
             if call.transcript is None:
                 self._is_steady = True
                 call.upload.release()
+        events, self._opening = self._opening, b""
+        return events
+
+    def _failure(self, payload: bytes) -> EngineError:
+        """An error event as the reply that it would have been, had it come before the head."""
+        event = replies.read(payload)
+        status = event.error_status
+        body = payload if event.error and not event.type else engine_error(status, payload).body
+        return EngineError(status, JSON_LINE + worker_line(self.lease.worker.id), body)
+
+    def _after_error(self, tally: StreamCounts, payload: bytes) -> bytes:
+        call, event = self.call, replies.read(payload)
+        stream = StreamState(
+            tally.opening_events + tally.events, call.response_id, call.route.model
+        )
+        error = engine_error(event.error_status, payload)
+        return api_of(call.path).after_engine_error(error, event.type, stream)
 
     def _on_plain_body(self, data: bytes, last: bool) -> None:
         if not self._is_long_reply:
@@ -158,11 +180,18 @@ class Relay(Exchange):
             self._finish()
         return None
 
-    def _on_whole_reply(self) -> None:
-        if self.status >= 400 or self._response.status:
-            self.outcome = Outcome.CLIENT_ERROR
-        self.call.send_whole(self.status, self.header_lines, bytes(self.held))
-        super()._on_whole_reply()
+    def _on_whole_reply(self, reply: replies.Event, body: bytes) -> None:
+        is_compressed = bool(body) and any(name == b"content-encoding" for name, _ in self.headers)
+        # A stored response that failed is read back with its error.
+        if reply.is_error and not reply.id:
+            self.fail(self._failure(body))
+        elif not (reply.choices or reply.id or is_compressed or replies.is_reply(body)):
+            self.fail(EngineGarbled("sent something that is no reply"))
+        elif self._response.status:
+            self.fail(EngineGarbled("answered a request for a stream with a whole reply"))
+        else:
+            self._response.send_whole(self.status, self.header_lines, body)
+            super()._on_whole_reply(reply, body)
 
     def _begin(self) -> None:
         if not self._response.status:
@@ -177,11 +206,9 @@ class Relay(Exchange):
         super().hang_up()
 
 
-def _before_engine_error(events: bytes, has_begun: bool) -> tuple[bytes, bool]:
-    """The events ahead of an engine's own error, which another worker may yet make good."""
+def _before_engine_error(events: bytes) -> tuple[bytes, bytes | None]:
+    """The events ahead of an engine's own error, which another worker may yet make good, and it."""
     at = events.find(b'data: {"error"')
-    if at < 0 or not (at or has_begun) or (at and events[at - 1] not in b"\r\n"):
-        return events, False
-    if replies.read(next(sse.payloads(events[at:]))).is_client_error:
-        return events, False
-    return events[:at], True
+    if at < 0 or (at and events[at - 1] not in b"\r\n"):
+        return events, None
+    return events[:at], next(sse.payloads(events[at:]), b"")

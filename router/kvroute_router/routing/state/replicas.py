@@ -11,6 +11,7 @@ import msgspec
 
 from kvroute_common import wire
 from kvroute_common.wire import Count, Name, Rank
+from kvroute_router.routing.blame.quarantine import SharedHold
 from kvroute_router.routing.state.bindings import SharedBinding
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
 from kvroute_router.workers import loads
@@ -56,6 +57,7 @@ class RouterShare(msgspec.Struct, frozen=True, omit_defaults=True):
     promises: list[SharedPending] = []
     sessions: list[SharedBinding] = []
     responses: list[SharedBinding] = []
+    quarantined: list[SharedHold] = []
 
 
 _NO_LOAD = SharedLoad("", 0, 0, 0, 0)
@@ -104,6 +106,7 @@ class Replicas:
             [_shared_promise(promise) for promise in islice(promises, MAX_SHARED_PROMISES)],
             core.sessions.share(now, with_repeats=is_full),
             core.responses.share(now, with_repeats=is_full),
+            core.judge.quarantine.share(now),
         )
         return wire.encode(share)
 
@@ -127,6 +130,7 @@ class Replicas:
         replica.seq, replica.heard_at = share.seq, now
         self._core.sessions.merge(share.sessions, now)
         self._core.responses.merge(share.responses, now)
+        self._core.judge.quarantine.merge(share.quarantined, now)
         self._replace_promises(replica, share.promises)
         self._replace_loads(replica, share.loads, now)
         return True
