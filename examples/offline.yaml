@@ -13,4 +13,4 @@ spec:
   imagePullSecrets:
     - name: registry
   worker:
-    image: registry.example.com/vllm/vllm-openai:v0.32.0
+    image: registry.example.com/vllm/vllm-openai:v0.35.0
