@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvroute_operator.engines import LAUNCHERS
 from kvroute_operator.manifests import worker
 from kvroute_operator.manifests.spec_hash import spec_hash
 from kvroute_operator.quantities import amount
@@ -95,6 +96,24 @@ def test_workers_that_run_such_a_spec_are_left_to_run():
     live, routed = Cluster().children, model(worker={"gpus": 4, "args": ["-tp", "2"]})
     live[WORKER]["metadata"]["annotations"][worker.SPEC_HASH_ANNOTATION] = spec_hash(routed, "both")
     assert manifests(routed, live)[WORKER]["spec"]["template"] == live[WORKER]["spec"]["template"]
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_new_default_image_waits_for_a_change_and_never_parts_two_pools(name, monkeypatch):
+    def images(cluster, **change):
+        cluster.reconcile(**change)
+        made = filter(None, map(cluster.seen.deployment, ("worker", "prefill")))
+        return {each["spec"]["template"]["spec"]["containers"][0]["image"] for each in made}
+
+    launcher = LAUNCHERS[name]
+    new, old = launcher.image, launcher.earlier_images[-1]
+    with monkeypatch.context() as released:
+        released.setattr(launcher, "image", old)
+        whole, split = Cluster(engine=name), Cluster(engine=name, prefill={})
+    assert images(whole) == images(split) == {old}
+    assert images(whole, worker={"gpus": 2}) == {new}
+    assert images(split, prefill={"gpus": 4}) == images(split, worker={"gpus": 2}) == {old}
+    assert images(split, worker={"image": new}) == {new}
 
 
 def test_vllm_shares_its_host_tier_among_its_ranks():

@@ -114,6 +114,8 @@ class Launcher(ABC):
 
     # The default. None: the engine is part of kvroute's own image.
     image: ClassVar[str | None]
+    # The defaults of earlier releases of the operator.
+    earlier_images: ClassVar[tuple[str, ...]] = ()
     # What the API server refuses on this engine's account.
     rules: ClassVar[tuple[Rule, ...]] = ()
     aliases: ClassVar[Aliases] = NO_ALIASES

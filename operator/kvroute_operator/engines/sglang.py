@@ -25,6 +25,7 @@ OLD_DP_ATTENTION = "--enable-dp-attention"
 
 class Sglang(Launcher):
     image = "lmsysorg/sglang:v1.0.1"
+    earlier_images = ("lmsysorg/sglang:v0.5.23",)
     rules = (
         Rule(
             "self.engine != 'sglang' || !has(self.prefill) "

@@ -27,6 +27,7 @@ def _configured(connector: str, config: object) -> dict[str, object]:
 
 class Vllm(Launcher):
     image = "vllm/vllm-openai:v0.35.0"
+    earlier_images = ("vllm/vllm-openai:v0.32.0",)
     aliases = MappingProxyType(
         {
             "-tp": "--tensor-parallel-size",

@@ -32,6 +32,10 @@ class WorkerGroup:
         spec = with_fields(spec, worker=with_fields(spec.worker, **given))
         return cls(replace(model, spec=spec), "prefill", role)
 
+    def with_image(self, image: str) -> "WorkerGroup":
+        spec = with_fields(self.model.spec, worker=with_fields(self.model.spec.worker, image=image))
+        return replace(self, model=replace(self.model, spec=spec))
+
     @property
     def engine(self) -> engines.Launcher:
         return self.launcher(follows=False)

@@ -102,6 +102,17 @@ def _recorded_template(live: Object | None, hashed: str) -> Object | None:
         return None
 
 
+def _on_its_release(group: WorkerGroup, live: Object | None) -> WorkerGroup:
+    """Hand-offs need one engine release in both pools, so a new default moves neither of them."""
+    hashed = live and live["metadata"].get("annotations", {}).get(SPEC_HASH_ANNOTATION)
+    old = _recorded_template(live, hashed) if hashed else None
+    if not old or group.model.spec.worker.image or group.role == "both":
+        return group
+    image = old["spec"]["containers"][0]["image"]
+    was_split = old["metadata"]["labels"][ROLE_LABEL] == group.role
+    return group.with_image(image) if was_split and image in group.engine.earlier_images else group
+
+
 def _loads_adapters(template: Object) -> bool:
     return any(each["name"] == pods.CONFIG_VOLUME for each in template["spec"]["volumes"])
 
@@ -114,7 +125,7 @@ def current_template(
     without = spec_hash(group.model, group.role, with_adapters=False)
     template = _recorded_template(live, without)
     if not (template and _loads_adapters(template)):
-        template = _recorded_template(live, whole) or make(group)
+        template = _recorded_template(live, whole) or make(_on_its_release(group, live))
     return template, {
         SPEC_HASH_ANNOTATION: without if _loads_adapters(template) else whole,
         TEMPLATE_ANNOTATION: json.dumps(template, separators=(",", ":"), ensure_ascii=False),
