@@ -3,7 +3,7 @@ ARG BASE_IMAGE=python:3.12-slim
 # A stage of its own, so that other edits to pyproject.toml keep the dependencies' layer.
 FROM ${BASE_IMAGE} AS requirements
 COPY pyproject.toml /
-RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['gateway'], sep='\n')" >requirements.txt
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *(d for e in ('gateway', 'otel') for d in p['optional-dependencies'][e]), sep='\n')" >requirements.txt
 
 FROM ${BASE_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore

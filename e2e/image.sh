@@ -3,21 +3,24 @@
 # for the base image, and the result is an archive.
 #
 #   image.sh NAME:TAG [ARCHIVE.tar [SOURCE_DIR]]
+#
+# PLATFORM, such as linux/amd64, builds for other processors than this machine's.
 set -euo pipefail
 # shellcheck source=e2e/cluster/common.sh
 source "$(dirname "$0")/cluster/common.sh"
 
 (($#)) || usage
-image=$1 archive=${2:+$(realpath -m "$2")} source=${3:-$ROOT}
+image=$1 archive=${2:-} source=${3:-$ROOT}
 
 if engine=$(container_engine); then
-  "$engine" build --tag "$image" "$source"
+  "$engine" build ${PLATFORM:+--platform "$PLATFORM"} --tag "$image" "$source"
   [[ -z $archive ]] || "$engine" save --output "$archive" "$image"
   exit
 fi
 
+[[ -z ${PLATFORM:-} ]] || die "PLATFORM needs Docker or Podman"
 "$HERE/setup.sh" builder
-archive=${archive:-$ROOT/dist/kvroute-image.tar}
+archive=$(realpath -m "${archive:-$ROOT/dist/kvroute-image.tar}")
 mkdir -p "${archive%/*}"
 # A private CA that pip needs on this machine is lent to RUN steps, and stays out of the image.
 lend_ca=()

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034
 # Paths and helpers that the scripts in this folder share.
 
-HERE=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
-ROOT=$(realpath "$HERE/../..")
+HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
+ROOT=${HERE%/*/*}
 TOOLS=$ROOT/.tools/k8s
 # Outside the checkout, so that every clone on a machine reuses the same image layers.
 IMAGE_STORE=${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/kvroute/images
