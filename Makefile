@@ -5,7 +5,7 @@ FLOORS := .cache/floors
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard native/*)
 
-.PHONY: demo test test-floors soak lint format generate image e2e e2e-full e2e-vllm bench programs
+.PHONY: demo test test-floors soak lint format generate image e2e e2e-full e2e-vllm bench figures programs
 
 # DEMO_FLAGS=--exit stops after the comparison.
 demo: .venv/installed
@@ -53,6 +53,10 @@ e2e-vllm: .venv/dev-installed programs
 # TRACE names a Mooncake-format trace, and BENCH picks groups of rows.
 bench: .venv/dev-installed programs
 	$(BIN)/python -m benchmarks $(if $(TRACE),--trace $(TRACE)) $(BENCH)
+
+# The simulated results in docs/benchmarks.md, or those under the heading FIGURES.
+figures: .venv/dev-installed
+	$(BIN)/python docs/make_figures.py $(or $(TRACE),$(error set TRACE to conversation_trace.jsonl)) $(FIGURES)
 
 generate: .venv/dev-installed
 	$(BIN)/python -m kvroute_operator.schema

@@ -21,8 +21,8 @@ GROUPS = {
     "cost": cost.measure,
     "turns": turns.measure,
     "conversations": turns.measure_many,
-    "ttft-3": routing.at_speed_3,
-    "ttft-7": routing.at_speed_7,
+    "ttft-2": routing.at_speed_2,
+    "ttft-4": routing.at_speed_4,
     "long-prefixes": routing.with_long_prefixes,
     "replicas": routing.with_three_routers,
     "lookup": lookup.measure,
@@ -53,7 +53,7 @@ def conditions(repeat: int) -> dict[str, str]:
 @click.option(
     "--trace",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Mooncake's conversation_trace.jsonl, which ttft-3, ttft-7 and replicas replay.",
+    help="Mooncake's conversation_trace.jsonl, which ttft-2, ttft-4 and replicas replay.",
 )
 @click.option("--peers", "peers_folder", type=FOLDER, default=".tools/peers", help="Install here.")
 @click.option("--out", type=FOLDER, default=".cache/bench", help="Write results and logs here.")

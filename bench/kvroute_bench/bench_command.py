@@ -75,7 +75,7 @@ _NOTABLE_LAG_MS = 1000
     help="Count a request as failed after this long.",
 )
 def command(
-    source: str,
+    sources: tuple[str, ...],
     users: int | None,
     as_json: bool,
     url: str,
@@ -85,8 +85,8 @@ def command(
 ) -> None:
     """Replay a trace against any OpenAI endpoint, and report hit rate and latency.
 
-    TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. The exit
-    status is 1 if any request fails.
+    TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. Several
+    files are played together. The exit status is 1 if any request fails.
 
     \b
     Examples:
@@ -94,7 +94,7 @@ def command(
       kvroute bench conversation_trace.jsonl --url http://127.0.0.1:8000 --speed 3 --json
       kvroute bench coding --url http://127.0.0.1:8000 --users 24 --seconds 600
     """
-    trace = chosen_trace(source, sending, bool(users)).scaled_down(scale_down).sped_up(speed)
+    trace = chosen_trace(sources, sending, bool(users)).scaled_down(scale_down).sped_up(speed)
     seconds = sending.pop("seconds") or DEFAULT_SECONDS
     crowd = Crowd(users, seconds) if users else None
     _allow_open_files(2 * MAX_IN_FLIGHT)

@@ -37,9 +37,9 @@ class CommaSeparated(click.ParamType[list[Any]]):
 
 
 def trace_options(command: F) -> F:
-    """Adds `source`, the arguments of `load_trace`, `seconds` and `as_json`."""
+    """Adds `sources`, the arguments of `load_trace`, `seconds` and `as_json`."""
     decorators = [
-        click.argument("source", metavar="TRACE"),
+        click.argument("sources", metavar="TRACE...", nargs=-1, required=True),
         click.option(
             "--limit",
             type=click.IntRange(1, 5_000_000),
@@ -101,14 +101,16 @@ def check_folder(path: Path) -> None:
         raise UserError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def chosen_trace(source: str, options: dict[str, Any], has_users: bool) -> Trace:
+def chosen_trace(sources: tuple[str, ...], options: dict[str, Any], has_users: bool) -> Trace:
     """Takes the arguments of `load_trace` out of `options`."""
     if has_users and options["rate"]:
         raise UserError("--users wait for replies, so they have no --rate; --speed shortens pauses")
     if options["seconds"] and not has_users:
         raise UserError("--seconds needs --users; --limit shortens a trace")
     names = ("limit", "rate", "chunk_tokens", "shared_tokens")
-    trace = load_trace(source, seed=options["seed"], **{name: options.pop(name) for name in names})
+    trace = load_trace(
+        *sources, seed=options["seed"], **{name: options.pop(name) for name in names}
+    )
     first = trace.requests[0]
     if not has_users and first.delay_s is not None and first.duration_s is None:
         log.warning("without --users, these sessions' turns do not wait for each other's replies")

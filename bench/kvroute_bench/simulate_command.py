@@ -150,7 +150,7 @@ class AutoscalingType(click.ParamType[Autoscaling]):
     help="Draw the results in this SVG, PNG or PDF file.",
 )
 def command(
-    source: str,
+    sources: tuple[str, ...],
     policies: list[str],
     pools: list[Pool],
     speeds: list[float],
@@ -162,8 +162,8 @@ def command(
 ) -> None:
     """Replay a trace through the real routing code and simulated engines, in virtual time.
 
-    TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. Every
-    combination of --policy, --workers, --speed and --users is run.
+    TRACE is a JSON Lines file, in Mooncake's format or with one OpenAI request a line. Several
+    files are played together. Every combination of --policy, --workers, --speed and --users is run.
 
     \b
     Examples:
@@ -184,7 +184,7 @@ def command(
         # Simulated workers come and go by the hundred.
         logging.getLogger("kvroute_router").setLevel(logging.WARNING)
 
-    sweep = Sweep(*_prepare(chosen_trace(source, options, bool(users)), options))
+    sweep = Sweep(*_prepare(chosen_trace(sources, options, bool(users)), options))
     seconds = options["seconds"] or DEFAULT_SECONDS
     crowds: list[Crowd | None] = [Crowd(count, seconds) for count in users] if users else [None]
     points = [
@@ -204,7 +204,7 @@ def command(
     if chart:
         from kvroute_bench.sim.chart import draw
 
-        draw(results, Path(source).name, chart)
+        draw(results, Path(sources[0]).name, chart)
 
 
 def _check_chart(path: Path) -> None:

@@ -170,7 +170,10 @@ class Worker:
         if self._free_at > now:
             self._waiting += 1
             asyncio.get_running_loop().call_later(self._free_at - now, self._stop_waiting)
-        seconds = (len(ids) - hit_tokens) * self._pace.prefill_seconds
+        pace, new_tokens = self._pace, len(ids) - hit_tokens
+        token_seconds = pace.prefill_seconds + (hit_tokens + new_tokens / 2) * pace.pair_seconds
+        seconds = pace.prompt_seconds + new_tokens * token_seconds
+        self._stats.prefill_seconds += seconds
         self._free_at = max(now, self._free_at) + seconds
         self._stats.prompt_tokens += len(ids)
         self._stats.hit_tokens += hit_tokens

@@ -17,6 +17,9 @@ class Pace(msgspec.Struct, frozen=True):
     decode_seconds: float = 0.0
     # While true, no stream sends its last token.
     holds_streams_open: bool = False
+    # For each prompt, and for each pair of a new token and an earlier one.
+    prompt_seconds: float = 0.0
+    pair_seconds: float = 0.0
 
 
 class Stats(msgspec.Struct):
@@ -25,6 +28,7 @@ class Stats(msgspec.Struct):
     hit_tokens: int = 0
     # Queueing and prefill, summed over requests.
     ttft_seconds: float = 0.0
+    prefill_seconds: float = 0.0
 
 
 class Engine(NamedTuple):

@@ -20,16 +20,23 @@ from benchmarks.rig import routers
 from benchmarks.rig.load import Request, Vocabulary, completion, require_success
 from benchmarks.rig.processes import Rig, Setup
 from benchmarks.rig.workers import Pace, set_pace, start_workers, total_stats
+from kvroute_mocker.core import DEFAULT_TIMING
 
 WORKERS, CACHE_BLOCKS = 8, 4096
 TIME_SCALE, PROMPT_SCALE, OUTPUT_SCALE = 4, 8, 32
-PACE = Pace(22e-6 * PROMPT_SCALE / TIME_SCALE, 0.027 * OUTPUT_SCALE / TIME_SCALE)
+# Prefill as in the default profile, and a token every 27 ms, as from a busy engine.
+PACE = Pace(
+    prompt_seconds=DEFAULT_TIMING.pass_ms / 1000 / TIME_SCALE,
+    prefill_seconds=DEFAULT_TIMING.prefill_token_ms / 1000 * PROMPT_SCALE / TIME_SCALE,
+    pair_seconds=DEFAULT_TIMING.prefill_pair_ms / 1000 * PROMPT_SCALE**2 / TIME_SCALE,
+    decode_seconds=0.027 * OUTPUT_SCALE / TIME_SCALE,
+)
 TRACE_BLOCK_TOKENS, TRACE_REQUESTS = 512, 3000
 PEERS = {routers.VLLM_ROUTER: routers.vllm_router, routers.TUNED_DYNAMO: routers.tuned_dynamo}
 
 # The documents fill about three quarters of the pool's cache.
 DOCUMENTS, DOCUMENT_BLOCKS, QUESTION_BLOCKS, QUESTIONS = 200, 32, 2, 6000
-QUESTIONS_PER_SECOND = 40
+QUESTIONS_PER_SECOND = 28
 
 
 class Arrival(NamedTuple):
@@ -88,12 +95,11 @@ async def _replay(
             sent.append(asyncio.create_task(balancer.choice(clients).send(request)))
         answers = require_success(await asyncio.gather(*sent))
         stats = await total_stats(rig, engines)
-    prefill_seconds = (stats.prompt_tokens - stats.hit_tokens) * PACE.prefill_seconds
     return Outcome(
         stats.hit_tokens / stats.prompt_tokens,
         statistics.mean(answer.ttft_seconds for answer in answers) * 1000 * TIME_SCALE,
         stats.ttft_seconds / len(answers) * 1000 * TIME_SCALE,
-        prefill_seconds / WORKERS / schedule[-1][0],
+        stats.prefill_seconds / WORKERS / schedule[-1][0],
     )
 
 
@@ -169,12 +175,12 @@ async def with_three_routers(setup: Setup) -> list[Row]:
     ]
 
 
-async def at_speed_3(setup: Setup) -> list[Row]:
-    return await _on_trace(setup, 3, ttft_limit=1.0, hit_limit=None)
+async def at_speed_2(setup: Setup) -> list[Row]:
+    return await _on_trace(setup, 2, ttft_limit=1.0, hit_limit=None)
 
 
-async def at_speed_7(setup: Setup) -> list[Row]:
-    return await _on_trace(setup, 7, ttft_limit=0.9, hit_limit=1.15)
+async def at_speed_4(setup: Setup) -> list[Row]:
+    return await _on_trace(setup, 4, ttft_limit=0.9, hit_limit=1.15)
 
 
 async def with_long_prefixes(setup: Setup) -> list[Row]:

@@ -36,7 +36,7 @@ def test_the_median_run_keeps_its_own_peer_and_the_worse_of_two_counts(report):
 
 
 def test_rows_that_need_the_trace_say_so(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "ttft-3", "--out", tmp_path]
+    command = [sys.executable, "-m", "benchmarks", "ttft-2", "--out", tmp_path]
     assert "needs --trace" in subprocess.check_output(command, cwd=ROOT, text=True)
-    (row,) = json.loads((tmp_path / "results-ttft-3.json").read_text())["rows"]
+    (row,) = json.loads((tmp_path / "results-ttft-2.json").read_text())["rows"]
     assert row["result"] == "not run"

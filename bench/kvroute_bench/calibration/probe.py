@@ -17,7 +17,7 @@ from kvroute_common.errors import UserError
 
 SHORTEST_TOKENS = 64
 LONGEST_TOKENS = 131_072
-MAX_ROUNDS = 9
+MIN_ROUNDS, MAX_ROUNDS = 3, 9
 _MIN_SIZES = 4
 # An answer is long enough to take about _DECODE_SECONDS, within these bounds.
 _FEWEST_OUTPUT_TOKENS, _MOST_OUTPUT_TOKENS = 16, 96
@@ -49,7 +49,7 @@ class Probe:
         self._output_tokens = _FEWEST_OUTPUT_TOKENS
 
     async def measure(self) -> dict[Point, float]:
-        """Raises RequestFailed. It runs at least one round, however long that takes."""
+        """Raises RequestFailed. It runs MIN_ROUNDS, however long they take."""
         ends_at = time.perf_counter() + self._seconds
         # An engine's first request compiles kernels and fills pools.
         first = await self._ask(_fresh(SHORTEST_TOKENS), _FEWEST_OUTPUT_TOKENS)
@@ -57,7 +57,7 @@ class Probe:
         tokens = min(round(_DECODE_SECONDS / pass_s), _MOST_OUTPUT_TOKENS)
         self._output_tokens = max(tokens, _FEWEST_OUTPUT_TOKENS)
         round_s = 0.0
-        while not self.rounds or (
+        while self.rounds < MIN_ROUNDS or (
             self.rounds < MAX_ROUNDS and time.perf_counter() + round_s < ends_at
         ):
             started_at = time.perf_counter()

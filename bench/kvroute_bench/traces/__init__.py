@@ -19,7 +19,7 @@ _SUSPECT_REQUESTS_PER_SECOND = 500
 
 def load_trace(
     source: str,
-    *,
+    *more_files: str,
     limit: int | None = None,
     rate: float | None = None,
     seed: int = 0,
@@ -32,10 +32,10 @@ def load_trace(
         is_file, exists = path.is_file(), path.exists()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
-    if source in WORKLOADS and not is_file:
+    if source in WORKLOADS and not is_file and not more_files:
         trace = generate(source, limit, seed)
-    elif exists:
-        whole = read_trace(path, chunk_tokens)
+    elif exists or more_files:
+        whole = read_trace(path, chunk_tokens, [Path(each) for each in more_files])
         if rate is None:
             _warn_of_seconds(whole)
         trace = whole.first(limit)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvroute_bench.traces.lines import numbered_lines
+from kvroute_bench.traces.recorded import refined
 from kvroute_bench.traces.trace import CHUNK_TOKENS, Logged, Request, Trace
 from kvroute_common.errors import UserError
 
@@ -48,6 +50,7 @@ class _MooncakeRow(msgspec.Struct):
     input_length: PromptLength
     output_length: OutputLength
     hash_ids: list[int | str]
+    head_ids: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -66,16 +69,18 @@ class _Usage(msgspec.Struct):
     output_tokens: OutputLength | None = None
 
 
-def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
+def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS, others: Sequence[Path] = ()) -> Trace:
+    """`others` are read as if they were joined to its end."""
     parser = _RowParser(chunk_tokens)
     requests: list[Request] = []
-    for number, line in numbered_lines(path):
-        try:
-            request = parser.parse(_decode(line))._replace(line=number)
-            _check_against(requests, request)
-        except (ValueError, OverflowError, msgspec.MsgspecError) as error:
-            raise UserError(f"{path}, line {number}: {error}") from error
-        requests.append(request)
+    for each in (path, *others):
+        for number, line in numbered_lines(each):
+            try:
+                request = parser.parse(_decode(line))._replace(line=number)
+                _check_against(requests, request)
+            except (ValueError, OverflowError, msgspec.MsgspecError) as error:
+                raise UserError(f"{each}, line {number}: {error}") from error
+            requests.append(request)
     if not requests:
         raise UserError(f"{path} has no requests")
     if parser.short_rows:
@@ -85,6 +90,9 @@ def read_trace(path: Path, chunk_tokens: int = CHUNK_TOKENS) -> Trace:
             parser.short_rows,
             chunk_tokens,
         )
+    if len(parser.head_ids) == len(requests) and chunk_tokens == CHUNK_TOKENS:
+        finer = refined(requests, parser.head_ids)
+        requests, chunk_tokens = finer.requests, finer.chunk_tokens
     return _in_order(requests, chunk_tokens)
 
 
@@ -170,6 +178,7 @@ class _RowParser:
         self._sessions: dict[str, int] = {}
         self._units_per_second: int | None = None
         self.short_rows = 0
+        self.head_ids: list[str] = []
 
     def parse(self, row: dict[str, Any]) -> Request:
         arrival_s = self._seconds(row.get("timestamp"))
@@ -212,6 +221,8 @@ class _RowParser:
                 f"{len(row.hash_ids)} hash_ids are too many for {row.input_length} tokens in "
                 f"blocks of {self._chunk_tokens}; --trace-block-size sets another size"
             )
+        if row.head_ids is not None:
+            self.head_ids.append(row.head_ids)
         self.short_rows += len(row.hash_ids) < row.input_length // self._chunk_tokens
         chunks = tuple(map(self._numbers[scope].__getitem__, map(str, row.hash_ids)))
         if len(chunks) < needed:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvroute_bench.traces.trace import Request, Trace
-from kvroute_common.conversations import Conversations
+from kvroute_router.recording.conversations import Conversations
+from kvroute_router.recording.rows import repeated_tokens
 
 # Users join over the first sixth of a run, and figures leave out its first third.
 JOINING_SHARE = 1 / 6
@@ -88,9 +89,13 @@ def _grouped(requests: Sequence[Request], chunk_tokens: int) -> list[list[Reques
         name: object = request.session
         is_inferred = name is None or request.duration_s is not None
         if is_inferred:
-            whole = request.chunks[: request.prompt_tokens // chunk_tokens]
-            name = conversations.continued(whole) or (object() if name is None else (name,))
-            conversations.add(whole, name)
+            tokens = (
+                request.prompt_tokens if name is None else repeated_tokens(request.prompt_tokens)
+            )
+            name = conversations.continued(request.chunks) or (
+                object() if name is None else (name,)
+            )
+            conversations.add(request.chunks[: tokens // chunk_tokens], name)
         turns = sessions.setdefault(name, [])
         if is_inferred or request.delay_s is None:
             last = turns[-1] if turns else request

@@ -114,7 +114,7 @@ def _coding_session(
         return source.random.lognormvariate(math.log(median), spread)
 
     # Four in ten resume an earlier conversation.
-    own_tokens = around(60_000, 0.5) if chance() < 0.4 else around(7000, 0.4)
+    own_tokens = around(75_000, 0.45) if chance() < 0.42 else around(7000, 0.4)
     tokens = min(CODING_SYSTEM_TOKENS + round(own_tokens), CODING_CONTEXT_TOKENS)
     whole_chunks, delay_s = system_prompt, 0.0
     for _ in range(math.ceil(around(46, 0.95))):
@@ -128,10 +128,10 @@ def _coding_session(
         delay_s = min(around(107, 1.7) if reason == "stop" else 3 + around(5.5, 1.9), 300.0)
         # On a schedule, a reply is taken to need a second and 10 ms a token.
         arrival_s += 1 + output_tokens / 100 + delay_s
-        tokens += round(100 + around(580, 1.35))
-        if tokens > min(around(175_000, 0.1), CODING_CONTEXT_TOKENS):
+        tokens += round(100 + around(600, 1.38))
+        if tokens > min(around(190_000, 0.1), CODING_CONTEXT_TOKENS):
             # The agent replaces its history with a summary.
-            tokens = CODING_SYSTEM_TOKENS + round(around(25_000, 0.3))
+            tokens = CODING_SYSTEM_TOKENS + round(around(45_000, 0.3))
             whole_chunks = system_prompt
         elif chance() < 0.011:
             # Something early in the prompt was edited.
@@ -165,7 +165,7 @@ WORKLOADS = {
     "chat": Workload("conversations of about 5 turns and 8,000 tokens, 25 a second", _chat),
     "agents": Workload("sessions of about 8 turns and 36,000 tokens, 4 a second", _agents, 3000),
     "coding": Workload(
-        "coding agents' sessions of about 50 turns and 95,000 tokens, for --users", _coding, 20_000
+        "coding agents' sessions of about 50 turns and 90,000 tokens, for --users", _coding, 20_000
     ),
     "long": Workload("16,384 to 49,152 unshared tokens, 4 a second", _long, 1000),
     "day": Workload("long conversations over a day's rise and fall, in two hours", _day, None),

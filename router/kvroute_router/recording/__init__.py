@@ -1,0 +1,1 @@
+"""`--record-trace`: live traffic as a session trace, with no text."""
