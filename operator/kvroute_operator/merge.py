@@ -45,6 +45,17 @@ def _is_object_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
+def container_resources(template: Any, name: str) -> dict[str, dict[str, Any]]:
+    """Its requests and its limits in a user's pod template, which may have any shape."""
+    try:
+        (given,) = (
+            each["resources"] for each in template["spec"]["containers"] if each["name"] == name
+        )
+        return {kind: dict(given.get(kind) or {}) for kind in ("requests", "limits")}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {"requests": {}, "limits": {}}
+
+
 def _flag(argument: str, aliases: Aliases) -> str:
     spelled = argument.partition("=")[0].replace("_", "-")
     return aliases.get(spelled, spelled)

@@ -25,6 +25,10 @@ def trtllm_options(**spec):
     return json.loads(template["metadata"]["annotations"]["files.kvroute.dev/trtllm.yaml"])
 
 
+def in_template(fields):
+    return {"podTemplate": {"spec": {"containers": [{"name": "engine", **fields}]}}}
+
+
 def limit(count):
     return {"resources": {"limits": {GPU: count}}}
 
@@ -33,6 +37,7 @@ def limit(count):
     ("name", "given", "gpus", "ranks", "ours"),
     [
         ("vllm", limit("4"), 4, 1, "--tensor-parallel-size 4"),
+        ("vllm", in_template(limit(4)), 4, 1, "--tensor-parallel-size 4"),
         ("vllm", {"args": ["-tp", "4"]}, 4, 1, ""),
         ("vllm", {"args": ["--tensor_parallel_size=2", "-dp", "3"]}, 6, 3, ""),
         ("vllm", {"gpus": 4, "args": ["-pp=2"]}, 4, 1, "--tensor-parallel-size 2"),
@@ -84,6 +89,7 @@ def tier(size="200Gi", **more):
         (tier(args=["--kv-transfer-config", "{}"]), "would override hostCache"),
         (tier(resources={"limits": {"memory": "64Gi"}}), "limits.memory is 64Gi"),
         (tier(resources={"requests": {"memory": "0.1T"}}), "requests.memory is 0.1T"),
+        (tier(**in_template({"resources": {"limits": {"memory": "9Gi"}}})), "limits.memory is 9Gi"),
         ({"engine": "sglang", **tier("2G", gpus=4)}, "at least 1G for each GPU"),
     ],
 )

@@ -117,3 +117,10 @@ def test_nats_can_be_placed_and_a_plug_in_policy_chosen():
     routed = model(natsPodTemplate=overlay, router={"policy": "my-policy"})
     assert pod_spec(routed, "nats")["nodeSelector"] == {"pool": "cpu"}
     assert value(containers(routed, "router")["router"], "--policy") == "my-policy"
+
+
+@pytest.mark.parametrize(("limit", "request_"), [("500m", "500m"), ("2", "1")])
+def test_a_default_request_never_exceeds_a_limit_in_a_pod_template(limit, request_):
+    router = {"name": "router", "resources": {"limits": {"cpu": limit}}}
+    routed = model(router={"podTemplate": {"spec": {"containers": [router]}}})
+    assert containers(routed, "router")["router"]["resources"]["requests"]["cpu"] == request_

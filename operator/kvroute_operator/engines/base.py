@@ -10,10 +10,17 @@ from typing import ClassVar, NamedTuple
 
 from kvroute_common.engines import EngineFacts
 from kvroute_common.wire import Role
-from kvroute_operator.merge import NO_ALIASES, Aliases, flag_count, flag_value, merged_args
+from kvroute_operator.merge import (
+    NO_ALIASES,
+    Aliases,
+    container_resources,
+    flag_count,
+    flag_value,
+    merged_args,
+)
 from kvroute_operator.quantities import MIB, amount
 from kvroute_operator.schema.fields import Rule
-from kvroute_operator.spec import Spec
+from kvroute_operator.spec import Resources, Spec
 
 MODELS_DIR = "/models"
 CHAT_TEMPLATE_FILE = "chat-template.jinja"
@@ -181,10 +188,15 @@ class Launcher(ABC):
 
     @property
     def _gpu_limit(self) -> int | None:
-        resources = self.spec.worker.resources
-        stated = {**(resources.requests or {}), **(resources.limits or {})} if resources else {}
-        name = self.spec.worker.gpu_resource
-        return int(amount(stated[name])) if name in stated else None
+        worker = self.spec.worker
+        given, overlay = (
+            worker.resources or Resources(),
+            container_resources(worker.pod_template, "engine"),
+        )
+        stated = (
+            (given.requests or {}) | (given.limits or {}) | overlay["requests"] | overlay["limits"]
+        )
+        return int(amount(stated[worker.gpu_resource])) if worker.gpu_resource in stated else None
 
     @property
     def gpus(self) -> int:

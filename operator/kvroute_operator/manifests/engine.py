@@ -9,7 +9,7 @@ from kvroute_operator import engines
 from kvroute_operator.manifests import pods
 from kvroute_operator.manifests.group import WorkerGroup
 from kvroute_operator.manifests.model import NODE_RANK_LABEL, WORKER_LABEL
-from kvroute_operator.merge import merged
+from kvroute_operator.merge import container_resources, merged
 from kvroute_operator.quantities import GIB, amount, memory
 from kvroute_operator.spec import InvalidSpecError, Object, Worker
 
@@ -55,7 +55,8 @@ def _resources(group: WorkerGroup) -> Object:
 def _conflicts(group: WorkerGroup) -> Iterator[str]:
     yield from group.engine.conflicts()
     tier = 0 if group.engine.is_simulated else group.engine.host_cache_bytes
-    for kind, amounts in _resources(group).items():
+    overlay = container_resources(group.model.spec.worker.pod_template, "engine")
+    for kind, amounts in merged(_resources(group), overlay).items():
         if tier and "memory" in amounts and amount(amounts["memory"]) <= tier:
             yield (
                 f"resources.{kind}.memory is {amounts['memory']}, but must hold "

@@ -7,7 +7,8 @@ import msgspec
 from kvroute_operator.engines import IN_POD, MODELS_DIR
 from kvroute_operator.kinds import DEPLOYMENT
 from kvroute_operator.manifests.model import Model, Part
-from kvroute_operator.merge import merged
+from kvroute_operator.merge import container_resources, merged
+from kvroute_operator.quantities import amount
 from kvroute_operator.spec import Object, Resources
 
 ROUTER_PORT = 8000
@@ -163,6 +164,21 @@ def resources(defaults: Object, given: Resources | None) -> Object:
     return {key: value for key, value in combined.items() if value}
 
 
+def _within_limits(container: Object, overlay: Object | None) -> Object:
+    """A request gives way to a lower limit in the user's pod template, too."""
+    limits = container_resources(overlay, container["name"])["limits"]
+    requests = container.get("resources", {}).get("requests", {})
+    over = [
+        name
+        for name in requests
+        if name in limits and amount(requests[name]) > amount(limits[name])
+    ]
+    within: Object = merged(
+        container, {"resources": {"requests": {name: limits[name] for name in over}}}
+    )
+    return within if over else container
+
+
 def pod_template(
     model: Model,
     part: Part,
@@ -180,7 +196,7 @@ def pod_template(
     secrets = [secret.name for secret in model.spec.image_pull_secrets or ()]
     secrets += model.settings.image_pull_secrets
     lists = {
-        "containers": [main.manifest()],
+        "containers": [_within_limits(main.manifest(), overlay)],
         "initContainers": [each.manifest() | {"restartPolicy": "Always"} for each in sidecars],
         "volumes": list(volumes.values()),
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
