@@ -111,7 +111,7 @@ def chosen_trace(sources: tuple[str, ...], options: dict[str, Any], has_users: b
     trace = load_trace(
         *sources, seed=options["seed"], **{name: options.pop(name) for name in names}
     )
-    first = trace.requests[0]
-    if not has_users and first.delay_s is not None and first.duration_s is None:
+    last = trace.requests[-1]
+    if not has_users and last.delay_s is not None and last.duration_s is None:
         log.warning("without --users, these sessions' turns do not wait for each other's replies")
     return trace

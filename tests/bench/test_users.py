@@ -60,6 +60,13 @@ def test_plays_of_a_session_share_only_the_shared_tokens(tmp_path, shared_tokens
     assert summary.hit_rate == pytest.approx(hit_tokens / 5124, abs=0.005)
 
 
+def test_a_first_turn_needs_no_delay(tmp_path):
+    row = {"input_length": 512, "output_length": 1, "hash_ids": [0]}
+    rows = [row | {"session_id": name} | more for more in ({}, {"delay": 5}) for name in "ab"]
+    chunks = [each.chunks for each in load_trace(written(tmp_path, rows)).requests]
+    assert chunks == [(0,), (1,), (0,), (1,)]
+
+
 def test_sessions_are_found_by_their_prefixes_and_keep_their_common_prompt():
     chunks = [(0, 1), (0, 2), (0, 1, 3), (0, 2, 4), (0, 1, 3, 5), (0, 1, 3, 6)]
     sessions = Sessions(Trace([Request(i, 512 * len(c), 1, c) for i, c in enumerate(chunks)]))

@@ -141,7 +141,9 @@ def _check_against(earlier: list[Request], request: Request) -> None:
 
 def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
     if math.isnan(requests[0].arrival_s):
-        if requests[0].delay_s is None:
+        if any(each.delay_s is not None for each in requests):
+            requests = _with_own_chunks(requests)
+        else:
             log.info(
                 "no timestamps: %g requests a second unless --rate", UNTIMED_REQUESTS_PER_SECOND
             )
@@ -151,6 +153,16 @@ def _in_order(requests: list[Request], chunk_tokens: int) -> Trace:
     start_s = requests[0].arrival_s
     shifted = [each._replace(arrival_s=round(each.arrival_s - start_s, 6)) for each in requests]
     return Trace(shifted, chunk_tokens)
+
+
+def _with_own_chunks(requests: list[Request]) -> list[Request]:
+    """Sessions that were recorded apart, on no common clock, each number their own blocks."""
+    fresh = count()
+    numbers = defaultdict[int | None, dict[int, int]](lambda: defaultdict(fresh.__next__))
+    return [
+        each._replace(chunks=tuple(map(numbers[each.session].__getitem__, each.chunks)))
+        for each in requests
+    ]
 
 
 def _iso_seconds(timestamp: object) -> float:
@@ -172,9 +184,7 @@ class _RowParser:
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens
         self._fresh = count()
-        self._numbers = defaultdict[int | None, dict[str, int]](
-            lambda: defaultdict(self._fresh.__next__)
-        )
+        self._numbers = defaultdict[str, int](self._fresh.__next__)
         self._sessions: dict[str, int] = {}
         self._units_per_second: int | None = None
         self.short_rows = 0
@@ -187,10 +197,7 @@ class _RowParser:
             session = self._sessions.setdefault(str(name), len(self._sessions))
             turn = msgspec.convert(row, _Turn, strict=False)
         if "hash_ids" in row or "input_length" in row:
-            # Sessions that were recorded apart, on no common clock, each number their own blocks.
-            scope = session if math.isnan(arrival_s) and turn.delay is not None else None
-            mooncake = msgspec.convert(row, _MooncakeRow, strict=False)
-            request = self._mooncake(arrival_s, mooncake, scope)
+            request = self._mooncake(arrival_s, msgspec.convert(row, _MooncakeRow, strict=False))
         else:
             request = _logged(arrival_s, row)
         return request._replace(
@@ -214,7 +221,7 @@ class _RowParser:
             self._units_per_second = 1 if _UNIX_SECONDS[0] <= moment < _UNIX_SECONDS[1] else 1000
         return moment / self._units_per_second
 
-    def _mooncake(self, arrival_s: float, row: _MooncakeRow, scope: int | None) -> Request:
+    def _mooncake(self, arrival_s: float, row: _MooncakeRow) -> Request:
         needed = math.ceil(row.input_length / self._chunk_tokens)
         if len(row.hash_ids) > needed:
             raise ValueError(
@@ -224,7 +231,7 @@ class _RowParser:
         if row.head_ids is not None:
             self.head_ids.append(row.head_ids)
         self.short_rows += len(row.hash_ids) < row.input_length // self._chunk_tokens
-        chunks = tuple(map(self._numbers[scope].__getitem__, map(str, row.hash_ids)))
+        chunks = tuple(map(self._numbers.__getitem__, map(str, row.hash_ids)))
         if len(chunks) < needed:
             chunks += (next(self._fresh),) * (needed - len(chunks))
         return Request(arrival_s, row.input_length, max(1, row.output_length), chunks)
