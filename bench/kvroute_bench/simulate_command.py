@@ -114,6 +114,7 @@ class AutoscalingType(click.ParamType[Autoscaling]):
 @click.option("--routers", type=click.IntRange(1, 64), default=1, help="Router replicas.")
 @click.option("--stream/--no-stream", "is_streaming", default=True, help="Stream the answers.")
 @click.option("--queue/--no-queue", default=True, help="Hold requests for a saturated worker.")
+@click.option("--admission/--no-admission", default=True, help="Hold requests for cache room.")
 @click.option("--learn-speed/--no-learn-speed", default=True, help="Learn each worker's speed.")
 @click.option(
     "--ttft-target-ms",
@@ -226,7 +227,7 @@ def _prepare(trace: Trace, options: dict[str, Any]) -> tuple[Trace, Scenario]:
         with progress_bar("tokenizing", len(trace.requests)) as step:
             trace = tokenized(trace, encoder, block_size, step)
 
-    routing = RoutingSettings(learn_speed=options["learn_speed"])
+    routing = RoutingSettings(admission=options["admission"], learn_speed=options["learn_speed"])
     if not options["queue"]:
         routing = replace(routing, queue_requests=0)
     elasticity = None

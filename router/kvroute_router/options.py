@@ -47,6 +47,11 @@ _ROUTING_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "queue_requests": (_COUNT, "The most requests to hold. 0 turns the queue off."),
     "queue_bytes": (_COUNT, "The most bytes of requests to hold."),
     "queue_seconds": (Seconds(min=0), "The longest to hold a request for a busy worker."),
+    "admission": (
+        click.BOOL,
+        "Hold a request that is not cached, for up to four times --queue-seconds, while it would"
+        " evict conversations that are about to return.",
+    ),
     "wake_seconds": (Seconds(min=0), "The longest to hold a request while there is no worker."),
     "session_seconds": (Seconds(min=0), "How long an unused x-session-id stays bound."),
     "learn_speed": (click.BOOL, "Give slower workers less under load."),

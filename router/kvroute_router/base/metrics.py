@@ -114,6 +114,9 @@ class Metrics:
         self.queue_wait = histogram(
             "queue_wait_seconds", "Time that held requests spent in the queue.", LATENCY_BUCKETS
         )
+        self.room_wait = histogram(
+            "room_wait_seconds", "The same, for those that waited for cache room.", LATENCY_BUCKETS
+        )
         self.predicted_hit_rate = histogram(
             "predicted_hit_rate", "Share of a prompt expected in the cache.", SHARE_BUCKETS, "phase"
         )

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.room_line import RoomLine
+from kvroute_router.routing.state.cache_use import CacheUse
 from kvroute_router.routing.state.latency import LatencyModel
 from kvroute_router.workers.worker import Target
 
@@ -20,7 +22,7 @@ class Admission(Protocol):
     """No method changes any state."""
 
     def eligible(self, candidates: Candidates) -> Mask | None:
-        """Those that the policy may choose from. None, or a mask with none, means all."""
+        """Those with room for the request; None means all. With none, it waits for room."""
 
     def must_wait(self, request: RouteRequest, plan: "Plan", now: float) -> bool: ...
 
@@ -45,3 +47,50 @@ class Saturation:
         if target.is_removed or target.worker.state != "ready":
             return False
         return self._latency.has_more_left(target, self._limit_tokens, now)
+
+
+class Room(Saturation):
+    """Also holds a cold request while that saves others more time than it costs.
+
+    For each second that it waits, the blocks that it would evict stay a second longer. Some return
+    in that second and are spared a prefill, which would have stalled every request on the worker.
+    So nobody waits where returns are rare, prefill is cheap, or the workers have little to do.
+    """
+
+    # A request with no more than this share uncached is warm: waiting would only lose its cache.
+    warm_share = 1 / 3
+    # A second of prefill also keeps the requests that it stalls in the cache for longer.
+    stall_weight = 3.0
+    # Even on an idle worker it stalls the one who returned, and those who arrive meanwhile.
+    arriving_requests = 2
+    # A large batch shows that requests are small beside the cache, not that misses are dear.
+    most_stalled_requests = 10
+    # Waiting helps because it also puts off a conversation's later turns. Where most blocks never
+    # return, requests are strangers who arrive all the same, and a line would only grow.
+    least_return_chance = 0.6
+    # A prefill that is both quicker than this and a smaller share of the cache never waits.
+    small_seconds = 1.0
+    small_share = 1 / 32
+
+    def __init__(
+        self, latency: LatencyModel, limit_tokens: int, use: CacheUse, line: RoomLine
+    ) -> None:
+        super().__init__(latency, limit_tokens)
+        self._use = use
+        self._line = line
+
+    def eligible(self, candidates: Candidates) -> Mask | None:
+        per_token, prompt_tokens = self._latency.seconds_per_token, candidates.prompt_tokens
+        cache_tokens = self._use.capacity_tokens / len(candidates)
+        small = min(self.small_seconds / per_token, self.small_share * cache_tokens)
+        if prompt_tokens <= small or self._use.return_chance < self.least_return_chance:
+            return None
+        uncached = candidates.uncached_tokens
+        fewest = float(uncached.min())
+        if fewest <= max(small, self.warm_share * prompt_tokens):
+            return None
+        stalled = np.minimum(
+            candidates.active_requests + self.arriving_requests, self.most_stalled_requests
+        )
+        harm = self.stall_weight * per_token * uncached * candidates.evicted_return_rate * stalled
+        return harm < self._line.allowance(candidates.request, fewest, candidates.now)

@@ -1,15 +1,16 @@
 """What a policy sees: for one request, an array per figure with an entry per candidate."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from kvroute_router.routing.request import RouteRequest
-from kvroute_router.routing.state.pending_blocks import PendingIndex
-from kvroute_router.routing.state.popularity import Popularity
-from kvroute_router.routing.state.unseen_prefill import UnseenPrefill
 from kvroute_router.workers import loads
 from kvroute_router.workers.candidate_set import CandidateSet
-from kvroute_router.workers.fleet import Fleet
 from kvroute_router.workers.loads import Floats
+
+if TYPE_CHECKING:
+    from kvroute_router.routing.core import RoutingCore
 
 
 def _joined(parts: list[Floats]) -> Floats:
@@ -20,20 +21,13 @@ class Candidates:
     """Read-only. Figures are in tokens unless named otherwise, and zero where none is known."""
 
     def __init__(
-        self,
-        request: RouteRequest,
-        group: CandidateSet,
-        fleet: Fleet,
-        promises: PendingIndex,
-        popularity: Popularity,
-        contention: UnseenPrefill,
-        now: float,
+        self, request: RouteRequest, group: CandidateSet, core: "RoutingCore", now: float
     ) -> None:
         self.request = request
         self.group = group
         self.prompt_tokens = request.prompt_tokens
-        self._popularity = popularity
-        self._contention = contention
+        self._core = core
+        fleet, pending = core.fleet, core.in_flight.pending
         self.now = now
         self._loads = fleet.loads.values.take(group.slots, axis=1)
         self._likely_blocks: list[tuple[int, bytes, Floats]] = []
@@ -41,7 +35,7 @@ class Candidates:
         for layout in group.layouts:
             hashes = request.hashes(layout.block_size, group.adapter)
             reported, likely = layout.match(fleet.index, fleet.guesses, hashes)
-            for target, depth in promises.matching(hashes) if promises else ():
+            for target, depth in pending.matching(hashes) if pending else ():
                 member = group.position.get(target, -1) - offset
                 if 0 <= member < len(likely) and depth > likely[member]:
                     likely[member] = depth
@@ -66,10 +60,33 @@ class Candidates:
         """
         return _joined(
             [
-                self._popularity.copy_blocks(hashes, likely, self.now) * block_size
+                self._core.popularity.copy_blocks(hashes, likely, self.now) * block_size
                 for block_size, hashes, likely in self._likely_blocks
             ]
         )
+
+    @property
+    def is_due_a_copy(self) -> bool:
+        """Whether the best match is a prefix of many conversations, which more workers may have."""
+        for block_size, hashes, likely in self._likely_blocks:
+            if self._core.forks.is_due_a_copy(hashes, likely.tolist(), block_size):
+                return True
+        return False
+
+    @property
+    def fullness(self) -> Floats:
+        """0 for an empty cache, 2/3 for a full one, and up to 1 the faster it turns over."""
+        return self._figure(loads.FULLNESS)
+
+    @property
+    def evicted_return_chance(self) -> Floats:
+        """The chance that the blocks which it would evict next are wanted again."""
+        return self._figure(loads.EVICTED_RETURN_CHANCE)
+
+    @property
+    def evicted_return_rate(self) -> Floats:
+        """The share of those blocks that return in a second."""
+        return self._figure(loads.EVICTED_RETURN_RATE)
 
     @property
     def dispatched_prefill_tokens(self) -> Floats:
@@ -85,7 +102,7 @@ class Candidates:
     @property
     def unseen_prefill_tokens(self) -> Floats:
         """Prefill that other routers are likely to be sending it at this moment."""
-        return self._contention.unseen_tokens(self.group, self.now)
+        return self._core.unseen.unseen_tokens(self.group, self.now)
 
     @property
     def held_requests(self) -> Floats:

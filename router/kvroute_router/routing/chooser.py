@@ -38,6 +38,12 @@ class Choice:
     position: int
     # cost, load, scoring_failed, session or response.
     reason: str
+    # The candidates that have room for the request; None if all do.
+    eligible: Mask | None = None
+
+    @property
+    def has_room(self) -> bool:
+        return self.eligible is None or bool(self.eligible[self.position])
 
     @property
     def target(self) -> Target:
@@ -153,10 +159,8 @@ class Chooser:
         now: float,
     ) -> Choice:
         core = self._core
-        candidates = Candidates(
-            request, group, self._fleet, core.in_flight.pending, core.popularity, core.unseen, now
-        )
-        eligible = core.admission.eligible(candidates)
+        candidates = Candidates(request, group, core, now)
+        eligible = core.admission.eligible(candidates) if policy.holds_requests else None
         try:
             return _cheapest(
                 candidates, policy, eligible, rng, "load" if policy is _BY_LOAD else "cost"
@@ -181,11 +185,14 @@ class Chooser:
             bound = None if name is None else bindings.lookup(name, now)
             target = self._fleet.target(*bound) if bound else None
             position = candidates.group.position.get(target) if target else None
+            if position is None:
+                continue
             # Only one worker has a stored response, however busy it is.
-            if position is not None and (
-                reason == "response" or not self._is_overloaded(candidates, position)
-            ):
+            if reason == "response":
                 return Choice(candidates, choice.policy, position, reason)
+            home = Choice(candidates, choice.policy, position, reason, choice.eligible)
+            if home.has_room and not self._is_overloaded(candidates, position):
+                return home
         return choice
 
     def _is_overloaded(self, candidates: Candidates, position: int) -> bool:
@@ -216,4 +223,4 @@ def _cheapest(
             costs[~eligible] = np.inf
         # A cost that is not a number leaves no tie, and raises.
         ties = (costs == costs[costs.argmin()]).nonzero()[0].tolist()
-    return Choice(candidates, policy, ties[rng.randrange(len(ties))], reason)
+    return Choice(candidates, policy, ties[rng.randrange(len(ties))], reason, eligible)

@@ -2,23 +2,27 @@
 
 import random
 from collections.abc import Sequence
+from itertools import islice
 
 from kvroute_router.base import refusals
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.refusals import Refusal
 from kvroute_router.base.timers import Timers
-from kvroute_router.routing.admission import Admission, Saturation
+from kvroute_router.routing.admission import Admission, Room, Saturation
 from kvroute_router.routing.blame.judge import Judge
 from kvroute_router.routing.blame.trials import Trials
-from kvroute_router.routing.chooser import Chooser, Plan
+from kvroute_router.routing.chooser import Choice, Chooser, Plan
 from kvroute_router.routing.health.self_check import SelfCheck
 from kvroute_router.routing.health.traffic import Traffic
 from kvroute_router.routing.policies import Policy
 from kvroute_router.routing.queue import QueueEntry, RequestQueue
 from kvroute_router.routing.request import RouteRequest
+from kvroute_router.routing.room_line import RoomLine
 from kvroute_router.routing.routed import OnDecision, RoutedRequest
 from kvroute_router.routing.settings import RoutingSettings
 from kvroute_router.routing.state.bindings import Bindings
+from kvroute_router.routing.state.cache_use import CacheUse
+from kvroute_router.routing.state.forks import Forks
 from kvroute_router.routing.state.in_flight import InFlight
 from kvroute_router.routing.state.latency import LatencyModel
 from kvroute_router.routing.state.popularity import Popularity
@@ -37,6 +41,13 @@ MAX_SCORED_PER_PASS = 32
 MAX_LOOKED_AT_PER_PASS = 512
 # Requests whose worker is still blocked may do better elsewhere by now; a few are tried again.
 MAX_SECOND_THOUGHTS_PER_PASS = 4
+# If only time has passed, that is worth doing less often the longer they have waited.
+STALE_SHARE_OF_WAIT = 0.25
+# Room comes only when a conversation pauses, so the wait for it may be this many --queue-seconds.
+# By default that ends before the five minutes after which agents stop listening.
+ROOM_PATIENCE = 4
+# A request is refused at once unless it should be served within this share of that.
+SAFE_WAIT = 0.75
 
 
 class RoutingCore:
@@ -67,13 +78,20 @@ class RoutingCore:
         self.trials = Trials(fleet, self.latency)
         self.judge = Judge(fleet, self.trials)
         self.popularity = Popularity()
+        self.forks = Forks()
+        self.cache_use = CacheUse(fleet)
+        self.room_line = RoomLine()
         self.unseen = UnseenPrefill()
         self.sessions = Bindings(settings.session_seconds)
         self.responses = Bindings(RESPONSE_LIFETIME_SECONDS)
         self.traffic = Traffic()
         self.self_check = SelfCheck(self.metrics)
         self.queue = RequestQueue[RoutedRequest](settings.queue_requests, settings.queue_bytes)
-        self.admission: Admission = Saturation(self.latency, settings.saturation_tokens)
+        self.admission: Admission = (
+            Room(self.latency, settings.saturation_tokens, self.cache_use, self.room_line)
+            if settings.admission
+            else Saturation(self.latency, settings.saturation_tokens)
+        )
         self.replicas = Replicas(router_id, self)
         self.chooser = Chooser(self)
         self.last_busy_at: float | None = None
@@ -129,23 +147,24 @@ class RoutingCore:
         self.fleet.loads.sample(now, self.traffic.prefill_tokens_per_request.value or 0.0)
         if self.in_flight.open_leases or self.queue or self.last_busy_at is None:
             self.last_busy_at = now
-        self.release_held(now)
+        self.release_held(now, is_news=False)
         if now < self._housekeeping_at:
             return
         self._housekeeping_at = now + HOUSEKEEPING_SECONDS
         self.fleet.tick(now)
         self.judge.tick(now)
         self.trials.tick(self.in_flight.loaded_targets, now)
+        self.cache_use.tick(now)
+        self._release_for_room(now)
         self.sessions.expire(now)
         self.responses.expire(now)
         for entry in self.queue.overdue(now):
-            self._turn_away(
-                entry, refusals.QUEUE_TIMEOUT if entry.target else refusals.WAKE_TIMEOUT
-            )
+            late = refusals.QUEUE_TIMEOUT if entry.target else refusals.WAKE_TIMEOUT
+            self._turn_away(entry, refusals.CACHE_FULL if entry.for_room else late, now)
 
-    def release_held(self, now: float) -> None:
+    def release_held(self, now: float, is_news: bool = True) -> None:
         """Chooses again for held requests, in their order, and dispatches those that can go."""
-        if not self.queue:
+        if len(self.queue) == self.queue.waiting_for_room:
             return
         scored = second_thoughts = 0
         for looked_at, entry in enumerate(self.queue.in_order(now)):
@@ -153,47 +172,116 @@ class RoutingCore:
                 break
             if entry.target is not None and self.admission.is_blocked(entry.target, now):
                 second_thoughts += 1
-                if second_thoughts > MAX_SECOND_THOUGHTS_PER_PASS:
+                is_fresh = now - entry.scored_at < STALE_SHARE_OF_WAIT * (now - entry.held_at)
+                if second_thoughts > MAX_SECOND_THOUGHTS_PER_PASS or (is_fresh and not is_news):
                     continue
             scored += self._try_release(entry, now)
 
-    def unqueue(self, routed: RoutedRequest, was_served: bool) -> None:
+    def unqueue(self, routed: RoutedRequest, was_served: bool, now: float) -> None:
         entry, routed.entry = routed.entry, None
         assert entry is not None
         self._wait_for(entry, None)
         self.queue.remove(entry, was_served)
+        if entry.for_room:
+            self.cache_use.end(routed, now)
+            if not was_served:
+                self.room_line.keep_place(entry.request, entry.asked_at, now)
+            if not self.queue.waiting_for_room:
+                self.room_line.first = None
+
+    def _release_for_room(self, now: float) -> None:
+        """Tries the first in line, and behind it only those that are small beside it."""
+        if not self.queue.waiting_for_room:
+            return
+        line, is_first, scored = self.room_line, True, 0
+        for entry in islice(self.queue.in_order(now, for_room=True), MAX_LOOKED_AT_PER_PASS):
+            if is_first:
+                line.put_first(entry.request, entry.prefill_tokens, now)
+            elif not line.may_pass(entry.prefill_tokens):
+                continue
+            plan = self.chooser.plan(entry.request, self._rng, now)
+            if plan is None or self._must_wait(entry.request, plan, now):
+                is_first = False
+            else:
+                if is_first:
+                    line.moved_at = now
+                self._serve(entry, plan, now)
+            if (scored := scored + 1) >= MAX_SCORED_PER_PASS:
+                break
 
     def _try_release(self, entry: QueueEntry[RoutedRequest], now: float) -> bool:
         """Returns whether there was any candidate to score."""
         self._wait_for(entry, None)
+        entry.scored_at = now
         plan = self.chooser.plan(entry.request, self._rng, now)
         if plan is None:
             return False
-        if self._must_wait(entry.request, plan, now):
+        if not self._must_wait(entry.request, plan, now):
+            self._serve(entry, plan, now)
+        elif plan.prefiller.has_room:
             self._wait_for(entry, plan.prefiller.target)
         else:
-            self.unqueue(entry.owner, was_served=True)
-            self.metrics.queue_wait.observe(now - entry.held_at)
-            self._dispatch(entry.owner, plan, now)
+            self.unqueue(entry.owner, False, now)
+            self._hold(entry.owner, plan, now)
         return True
+
+    def _serve(self, entry: QueueEntry[RoutedRequest], plan: Plan, now: float) -> None:
+        self.unqueue(entry.owner, True, now)
+        self.metrics.queue_wait.observe(now - entry.held_at)
+        if entry.for_room:
+            self.metrics.room_wait.observe(now - entry.held_at)
+        self._dispatch(entry.owner, plan, now)
 
     def _must_wait(self, request: RouteRequest, plan: Plan, now: float) -> bool:
         may_hold = self.policy.holds_requests and self.settings.queue_requests > 0
-        return may_hold and self.admission.must_wait(request, plan, now)
+        return may_hold and (
+            not plan.prefiller.has_room or self.admission.must_wait(request, plan, now)
+        )
 
     def _hold(self, routed: RoutedRequest, plan: Plan | None, now: float) -> None:
-        request = routed.request
-        losers = self.queue.giving_way_to(request)
-        if losers is None:
-            routed.refuse(refusals.QUEUE_FULL)
+        request, choice = routed.request, plan.prefiller if plan else None
+        tokens = max(1, request.prompt_tokens - (choice.reusable_tokens if choice else 0))
+        if choice is not None and not choice.has_room:
+            self._hold_for_room(routed, choice, tokens, now)
             return
-        for loser in losers:
-            self._turn_away(loser, refusals.QUEUE_FULL)
         patience = self.settings.queue_seconds if plan else self.settings.wake_seconds
-        prefill_tokens = request.prompt_tokens - (plan.prefiller.reusable_tokens if plan else 0)
-        routed.entry = QueueEntry(request, routed, now, now + patience, max(1, prefill_tokens))
-        self.queue.add(routed.entry)
-        self._wait_for(routed.entry, plan.prefiller.target if plan else None)
+        entry = QueueEntry(request, routed, now, now + patience, tokens)
+        if self._enqueue(entry, refusals.QUEUE_FULL, now):
+            self._wait_for(entry, choice.target if choice else None)
+
+    def _hold_for_room(
+        self, routed: RoutedRequest, choice: Choice, tokens: int, now: float
+    ) -> None:
+        request, line, use = routed.request, self.room_line, self.cache_use
+        patience = ROOM_PATIENCE * self.settings.queue_seconds
+        asked_at = line.take_place(request, now)
+        earlier_seconds = now - (request.arrived_at if asked_at is None else asked_at)
+        entry = QueueEntry(
+            request, routed, now, now + patience, tokens, None, True, earlier_seconds
+        )
+        use.begin(routed, choice.target, choice.hashes, now, False, is_arrival=asked_at is None)
+        # A client that is told at once can say so, or go elsewhere, and holds no memory here.
+        if not line.may_pass(tokens) and self.queue.expected_seconds(entry) > SAFE_WAIT * patience:
+            routed.refuse(refusals.CACHE_FULL)
+        elif self._enqueue(entry, refusals.CACHE_FULL, now):
+            if line.first is None:
+                line.put_first(request, tokens, now)
+            return
+        use.end(routed, now)
+        line.keep_place(request, entry.asked_at, now)
+
+    def _enqueue(self, entry: QueueEntry[RoutedRequest], if_full: Refusal, now: float) -> bool:
+        losers = self.queue.giving_way_to(entry)
+        if losers is None:
+            entry.owner.refuse(if_full)
+            return False
+        for loser in losers:
+            self._turn_away(
+                loser, refusals.CACHE_FULL if loser.for_room else refusals.QUEUE_FULL, now
+            )
+        entry.owner.entry = entry
+        self.queue.add(entry)
+        return True
 
     def _wait_for(self, entry: QueueEntry[RoutedRequest], target: Target | None) -> None:
         values = self.fleet.loads.values
@@ -206,8 +294,8 @@ class RoutingCore:
             values[loads.HELD_TOKENS, target.slot] += entry.prefill_tokens
             values[loads.HELD_REQUESTS, target.slot] += 1
 
-    def _turn_away(self, entry: QueueEntry[RoutedRequest], refusal: Refusal) -> None:
-        self.unqueue(entry.owner, was_served=False)
+    def _turn_away(self, entry: QueueEntry[RoutedRequest], refusal: Refusal, now: float) -> None:
+        self.unqueue(entry.owner, False, now)
         entry.owner.refuse(refusal)
 
     def _dispatch(self, routed: RoutedRequest, plan: Plan, now: float) -> None:
@@ -224,6 +312,8 @@ class RoutingCore:
         choice = plan.prefiller
         if hashes := choice.hashes:
             self.popularity.record(hashes, now)
+            best_tokens = max(choice.candidates.reusable_tokens.tolist())
+            self.forks.record(hashes, int(best_tokens) // choice.target.worker.block_size)
         self.traffic.on_dispatch(request.prompt_tokens, choice.reusable_tokens, now)
         if unique_tokens := choice.unique_hit_tokens:
             self.traffic.on_unique_hit(choice.target, unique_tokens, now)
@@ -236,4 +326,5 @@ class RoutingCore:
     def _forget(self, target: Target) -> None:
         self.latency.forget(target)
         self.trials.forget(target)
+        self.cache_use.forget(target)
         self.traffic.forget(target)

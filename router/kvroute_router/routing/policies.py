@@ -62,6 +62,10 @@ class KvPolicy(Policy):
     holds_requests = True
     # A second copy of a prefix evicts something else. The full rebate cancels its prefill.
     copy_weight = 1 / REBATE
+    # Storing a token evicts one, which is computed again if it returns.
+    eviction_weight = 1.0
+    # Before anything is known of returns, the emptier cache or the older blocks are the better bet.
+    fullness_weight = 0.25
     # Two routers' prompts that meet on a worker share a pass, and so each delays the other.
     collision_weight = 2.0
     # Running requests slow every pass, mostly by their context.
@@ -74,6 +78,14 @@ class KvPolicy(Policy):
 
     def terms(self, candidates: Candidates) -> Terms:
         slowness, uncached = candidates.slowness, candidates.uncached_tokens
+        copied = candidates.copy_tokens
+        # What many conversations share is no reason to choose a worker.
+        if candidates.is_due_a_copy:
+            uncached, copied = np.full_like(uncached, uncached.min()), np.zeros_like(copied)
+        eviction = (
+            self.eviction_weight * candidates.evicted_return_chance
+            + self.fullness_weight * candidates.fullness
+        )
         # The queue lets the shorter of two requests go first, and only that one delays the other.
         held = np.minimum(candidates.held_prefill_tokens, candidates.held_requests * uncached)
         unseen = self.collision_weight * candidates.unseen_prefill_tokens
@@ -86,7 +98,8 @@ class KvPolicy(Policy):
         return {
             "queued_prefill": ahead * slowness,
             "uncached": uncached * np.where(active, slowness, idle_slowness),
-            "second_copy": self.copy_weight * candidates.copy_tokens,
+            "second_copy": self.copy_weight * copied,
+            "eviction": eviction * uncached,
             "active_requests": self.request_tokens * active + crowding,
             "active_context": self.context_weight * candidates.active_context_tokens,
         }

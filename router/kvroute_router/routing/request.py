@@ -74,6 +74,11 @@ class RouteRequest:
         if self.body_bytes > _SMALL_BODY_BYTES:
             self.prompts = [prompt._replace(tokens=b"") for prompt in self.prompts]
 
+    @property
+    def prompt_digest(self) -> int:
+        """The same for two tries of one prompt, once it has been hashed."""
+        return hash(next(iter(self._hashes.values()), b""))
+
     def use_hashes(self, block_size: int, hashes: bytes) -> None:
         """For callers that have a prompt's hashes and not its tokens."""
         self._hashes[block_size, None] = hashes

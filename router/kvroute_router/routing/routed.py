@@ -176,7 +176,7 @@ class RoutedRequest:
     def end(self, outcome: Outcome, now: float) -> None:
         """Once: leaves the queue or frees the leases, and counts the request."""
         if self.entry is not None:
-            self.core.unqueue(self, was_served=False)
+            self.core.unqueue(self, False, now)
             self.core.metrics.phases["both"].outcomes[outcome].inc()
         elif self.lease is not None:
             self.end_prefill(Outcome.CANCELLED, now)
@@ -188,6 +188,7 @@ class RoutedRequest:
         core = self.core
         lease = Lease(core.in_flight, core.latency, choice, phase, now, self._on_reported)
         core.judge.on_start(lease)
+        core.cache_use.begin(lease, lease.target, lease.hashes, now, True, phase != "decode")
         core.chooser.tell_policy(core.policy.on_lease_start, lease, now)
         return lease
 
@@ -206,6 +207,7 @@ class RoutedRequest:
         core.judge.on_release(lease, outcome is Outcome.OK)
         if lease is self.lease:
             core.trials.running.discard(self)
+        core.cache_use.end(lease, now)
         core.chooser.tell_policy(core.policy.on_lease_end, lease, outcome, now)
         if self._backstop is not None:
             self._backstop.cancel()

@@ -11,6 +11,8 @@ class RoutingSettings:
     queue_requests: int = 2048
     queue_bytes: int = 256 * 2**20
     queue_seconds: float = 60.0
+    # Whether a request that is not cached waits while it would evict active conversations.
+    admission: bool = True
     # How long a request waits for a pool with no worker; 0 refuses it at once.
     wake_seconds: float = 0.0
     session_seconds: float = 600.0

@@ -21,13 +21,18 @@ def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
     fair = policy.crowded_ratio * sum(actives) / len(actives) + policy.crowded_slack_requests
     idle = [figures for figures, active in zip(columns, actives, strict=True) if not active]
     idle_slowness = min([figures[loads.SLOWNESS] for figures in idle], default=1.0)
+    lacking = candidates.uncached_tokens.tolist()
+    if candidates.is_due_a_copy:
+        lacking, copies = [min(lacking)] * len(lacking), [0.0] * len(lacking)
+    else:
+        copies = candidates.copy_tokens.tolist()
     costs = []
     for figures, active, uncached, unseen, copied in zip(
         columns,
         actives,
-        candidates.uncached_tokens.tolist(),
+        lacking,
         candidates.unseen_prefill_tokens.tolist(),
-        candidates.copy_tokens.tolist(),
+        copies,
         strict=True,
     ):
         slowness = figures[loads.SLOWNESS]
@@ -36,10 +41,15 @@ def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
         held = min(figures[loads.HELD_TOKENS], figures[loads.HELD_REQUESTS] * uncached)
         ahead = left + figures[loads.OUTSIDE_PREFILL_TOKENS] + policy.collision_weight * unseen
         crowding = policy.crowded_request_tokens * max(active - fair, 0)
+        eviction = (
+            policy.eviction_weight * figures[loads.EVICTED_RETURN_CHANCE]
+            + policy.fullness_weight * figures[loads.FULLNESS]
+        )
         costs.append(
             (ahead + held) * slowness
             + uncached * (slowness if active else idle_slowness)
             + policy.copy_weight * copied
+            + eviction * uncached
             + (policy.request_tokens * active + crowding)
             + policy.context_weight * figures[loads.CONTEXT_TOKENS]
         )

@@ -88,7 +88,8 @@ class CacheCopy:
         download = self._download
         if (page.snapshot_id, page.page) != (download.snapshot_id, download.next_page):
             return False
-        self._index.store(download.holders[page.tier], page.blocks)
+        if page.blocks:
+            self._index.store(download.holders[page.tier], page.blocks)
         download.next_page += 1
         if download.next_page >= page.page_count:
             self._download = None

@@ -235,6 +235,7 @@ class Fleet:
             target = worker.targets.get(state.rank) or self._add_target(worker, state.rank)
             target.is_complete = state.complete
             target.capacity_blocks = state.capacity_blocks
+            target.host_capacity_blocks = state.host_capacity_blocks
             capacity_tokens = state.capacity_blocks * heartbeat.block_size
             self.loads.values[loads.CAPACITY_TOKENS, target.slot] = capacity_tokens
             self._set_load(target, state.load, now)

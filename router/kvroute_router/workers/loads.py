@@ -38,7 +38,17 @@ STRETCH_TOKENS_PER_SECOND = 18
 HELD_REQUESTS = 19
 # Requests that this router has sent since the engine's figures came.
 SENT_SINCE_REPORT = 20
-FIGURE_COUNT = 21
+# How full the cache is: by the engine's events, and with blocks whose last use the routers saw.
+REPORTED_FILL = 21
+RECENT_FILL = 22
+# When the first of those to be evicted was last used.
+OLDEST_USED_AT = 23
+# From 0 for an empty cache, through 2/3 for a full one, to 1 for one that turns over at once.
+FULLNESS = 24
+# For the blocks that it would evict next: whether they will be used again, and how soon.
+EVICTED_RETURN_CHANCE = 25
+EVICTED_RETURN_RATE = 26
+FIGURE_COUNT = 27
 
 BUSY_WINDOW_SECONDS = 10.0
 # An engine's report may be this old, and then still counts requests that have ended.

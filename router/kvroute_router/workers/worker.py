@@ -88,6 +88,7 @@ class Target:
     history: GuessedCache | None = None
     load: Load = field(default_factory=Load)
     capacity_blocks: int = 0
+    host_capacity_blocks: int = 0
     is_complete: bool = False
     is_removed: bool = False
     stored_at: float = float("-inf")

@@ -13,6 +13,7 @@ from kvroute_common import wire
 from kvroute_common.wire import Count, Name, Rank
 from kvroute_router.routing.blame.quarantine import SharedHold
 from kvroute_router.routing.state.bindings import SharedBinding
+from kvroute_router.routing.state.cache_use import SharedUse
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
 from kvroute_router.workers import loads
 from kvroute_router.workers.worker import Target
@@ -58,6 +59,7 @@ class RouterShare(msgspec.Struct, frozen=True, omit_defaults=True):
     sessions: list[SharedBinding] = []
     responses: list[SharedBinding] = []
     quarantined: list[SharedHold] = []
+    uses: list[SharedUse] = []
 
 
 _NO_LOAD = SharedLoad("", 0, 0, 0, 0)
@@ -107,6 +109,7 @@ class Replicas:
             core.sessions.share(now, with_repeats=is_full),
             core.responses.share(now, with_repeats=is_full),
             core.judge.quarantine.share(now),
+            core.cache_use.share(is_heard=bool(self._others)),
         )
         return wire.encode(share)
 
@@ -131,6 +134,7 @@ class Replicas:
         self._core.sessions.merge(share.sessions, now)
         self._core.responses.merge(share.responses, now)
         self._core.judge.quarantine.merge(share.quarantined, now)
+        self._core.cache_use.merge(share.uses, now)
         self._replace_promises(replica, share.promises)
         self._replace_loads(replica, share.loads, now)
         return True
