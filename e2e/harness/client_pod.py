@@ -16,6 +16,7 @@ SESSION = web.AppKey("session", aiohttp.ClientSession)
 LOADS = web.AppKey("loads", dict)
 # A load that its test forgot ends by itself.
 MAX_LOAD_SECONDS = 900
+THINK_SECONDS = 0.3
 
 
 async def read_stream(response, reply):
@@ -51,20 +52,25 @@ async def send(session, url, body=None, headers=None):
 
 
 class Load:
-    """One loop of requests for each template, each request with a prompt of its own."""
+    """One loop for each template, of conversations that each have a prompt of their own."""
 
     def __init__(self, session, templates):
         self.replies = []
         self.deadline = time.monotonic() + MAX_LOAD_SECONDS
         self.loops = asyncio.gather(*(self.loop(session, **template) for template in templates))
 
-    async def loop(self, session, url, body):
+    async def loop(self, session, url, body, turns=1):
         while time.monotonic() < self.deadline:
-            messages = [{"role": "system", "content": uuid.uuid4().hex}, *body["messages"]]
-            reply = await send(session, url, body | {"messages": messages})
-            self.replies.append(reply | {"text": reply["text"][:300], "asked": body["max_tokens"]})
-            if not reply["finished"]:
-                await asyncio.sleep(1)
+            known = {"conversation": uuid.uuid4().hex, "asked": body["max_tokens"]}
+            messages = [{"role": "system", "content": known["conversation"]}, *body["messages"]]
+            for turn in range(turns):
+                await asyncio.sleep(THINK_SECONDS if turn else 0)
+                reply = await send(session, url, body | {"messages": messages})
+                self.replies.append(reply | known | {"text": reply["text"][:300]})
+                messages.append({"role": "assistant", "content": reply["text"]})
+                messages.append({"role": "user", "content": "Go on."})
+                if not reply["finished"]:
+                    await asyncio.sleep(1)
 
 
 routes = web.RouteTableDef()

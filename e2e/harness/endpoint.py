@@ -12,6 +12,7 @@ class Endpoint(Model):
         self.kube, self.client, self.namespace, self.name = kube, client, namespace, name
         self.url = f"http://{name}.{namespace}.svc:8000"
         self.selector = f"kvroute.dev/endpoint={name}"
+        self.spec = spec or {}
         self.apply({"spec": spec} if spec else {})
 
     def models_file(self):

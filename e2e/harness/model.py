@@ -30,7 +30,7 @@ class Model:
         """`client` is needed only to wait for pods."""
         self.kube, self.client, self.namespace, self.name = kube, client, namespace, name
         self.spec = {"model": "example/small", "engine": "mocker", **spec}
-        self.url = f"http://{name}.{namespace}.svc:8000"
+        self.url = f"http://{spec.get('endpoint', name)}.{namespace}.svc:8000"
         self.selector = f"kvroute.dev/model={name}"
         self.apply({"spec": self.spec})
 
@@ -59,7 +59,9 @@ class Model:
 
     def pods(self, component):
         """Leaves out those that are stopping."""
-        selector = f"{self.selector},app.kubernetes.io/component={component}"
+        endpoint = self.spec.get("endpoint") if component == "router" else None
+        owner = f"kvroute.dev/endpoint={endpoint}" if endpoint else self.selector
+        selector = f"{owner},app.kubernetes.io/component={component}"
         pods = self.kube.list("Pod", self.namespace, selector)
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
@@ -73,6 +75,8 @@ class Model:
 
     def ask_routers(self, path, body=None):
         """Every router's answer on its admin port."""
+        if "endpoint" in self.spec:
+            path += f"?pool={self.namespace}_{self.name}"
         return [self.kube.http(pod, ADMIN_PORT, path, body) for pod in self.pods("router")]
 
     def wait_for_condition(self, kind, status, naming=""):

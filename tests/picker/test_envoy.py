@@ -11,15 +11,18 @@ from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.picker.server import Picker, PickerServer
 from kvroute_router.requests.keys import ApiKeys
 from kvroute_router.routing.settings import RoutingSettings
-from support.envoy import start_envoy
+from support.processes import free_port
 from support.proxied import CHAT, HELLO, STREAM, Proxied
 from support.scripted import DONE, answer, chat_event
 from support.waiting import until
 
 
 @pytest.fixture
-async def start(processes, caplog):
+async def start(processes, caplog, monkeypatch, pytestconfig):
     """`proxy` keeps the pool and its metrics. No request goes through its public port."""
+    monkeypatch.syspath_prepend(pytestconfig.rootpath)
+    from benchmarks.rig.envoy import command
+
     async with Proxied() as proxy:
 
         async def start(*scripts, keys=None, engine_key=None, envoy=None, **settings):
@@ -30,8 +33,10 @@ async def start(processes, caplog):
             server = PickerServer(picker, 100, lambda: True)
             port = await server.start("127.0.0.1", 0, (envoy or {}).get("tls", True))
             proxy.push_async_callback(server.close, 0)
-            process = await asyncio.to_thread(start_envoy, processes, port, **(envoy or {}))
-            proxy.http = await proxy.enter_async_context(aiohttp.ClientSession(process.url))
+            process = processes.spawn("envoy", command(public := free_port(), port, **envoy or {}))
+            await asyncio.to_thread(process.wait_for_port, public)
+            session = aiohttp.ClientSession(f"http://127.0.0.1:{public}")
+            proxy.http = await proxy.enter_async_context(session)
             return SimpleNamespace(proxy=proxy, envoy=process, server=server, post=proxy.post)
 
         yield start
