@@ -56,6 +56,8 @@ spec:
                       x-kubernetes-validations:
                       - rule: self.all(b, has(b.weight)) || self.all(b, !has(b.weight))
                         message: must all have a weight, or none
+                      - rule: self.exists(b, !has(b.weight) || b.weight > 0)
+                        message: cannot all have the weight 0
                       type: array
                       items:
                         type: object
@@ -65,6 +67,11 @@ spec:
                             type: string
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          adapter:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[^-$=\x00-\x20][^$=\x00-\x1f]*$
+                            description: One of its adapters, in place of the model.
                           weight:
                             type: integer
                             minimum: 0
@@ -73,7 +80,7 @@ spec:
                               are priced together.
                         required:
                         - model
-                      maxItems: 64
+                      maxItems: 16
                       minItems: 1
                       x-kubernetes-list-type: map
                       x-kubernetes-list-map-keys:

@@ -23,6 +23,9 @@ from kvroute_operator.spec import (
 
 class Backend(Fields, frozen=True):
     model: Annotated[ObjectName, about("A RoutedModel on this endpoint.")]
+    adapter: Annotated[ModelName | None, about("One of its adapters, in place of the model.")] = (
+        None
+    )
     weight: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
         about("Its share of new conversations. With no weights, the backends are priced together."),
@@ -33,13 +36,14 @@ class Route(Fields, frozen=True):
     name: Annotated[ModelName, about("What clients send as `model`. `*` takes any other name.")]
     backends: Annotated[
         tuple[Backend, ...],
-        Meta(min_length=1, max_length=64),
+        Meta(min_length=1, max_length=16),
         about("The models that serve it."),
         rules(
             Rule(
                 "self.all(b, has(b.weight)) || self.all(b, !has(b.weight))",
                 "must all have a weight, or none",
-            )
+            ),
+            Rule("self.exists(b, !has(b.weight) || b.weight > 0)", "cannot all have the weight 0"),
         ),
     ]
 

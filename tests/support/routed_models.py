@@ -54,7 +54,7 @@ class Cluster:
         self.scalers = self.plan.scalers
         for manifest in self.plan.manifests:
             old = self.children.get(Ref.of(manifest), {"metadata": {"generation": 0}})
-            changed = old.get("spec") != manifest["spec"]
+            changed = old.get("spec") != manifest.get("spec")
             manifest["metadata"]["generation"] = old["metadata"]["generation"] + changed
             self.children[Ref.of(manifest)] = manifest | {"status": old.get("status", {})}
         for ref in self.plan.obsolete:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from kvroute_operator import engines
+from kvroute_operator.endpoint_spec import Backend
 from kvroute_operator.kinds import CONFIG_MAP
 from kvroute_operator.manifests import pods
 from kvroute_operator.manifests.endpoint import Endpoint
@@ -51,21 +52,22 @@ def _pool(endpoint: Endpoint, model: Model, files: dict[str, str]) -> Object:
     return pool
 
 
+def _share(pool: str, backend: Backend) -> Object:
+    share = {"pool": pool, "model": backend.adapter, "weight": backend.weight}
+    return {key: value for key, value in share.items() if value is not None}
+
+
 def models_config_map(endpoint: Endpoint) -> Object:
-    """A backend that is not on the endpoint is left out, and so is a route that then has none."""
+    """A backend that is not on the endpoint is left out, and so is a route that none can take."""
     files: dict[str, str] = {}
     pools = [_pool(endpoint, model, files) for model in endpoint.members]
     pool_names = {model.name: model.pool_name for model in endpoint.members}
     routes = []
     for route in endpoint.routes:
-        backends = [
-            {"pool": pool_names[each.model]}
-            | ({} if each.weight is None else {"weight": each.weight})
-            for each in route.backends
-            if each.model in pool_names
-        ]
-        if backends:
-            routes.append({"name": route.name, "backends": backends})
+        backends = [each for each in route.backends if each.model in pool_names]
+        if any(each.weight != 0 for each in backends):
+            shares = [_share(pool_names[each.model], each) for each in backends]
+            routes.append({"name": route.name, "backends": shares})
     listed = {"pools": pools, "routes": routes}
     files[pods.MODELS_FILE] = json.dumps(listed, indent=1, ensure_ascii=False)
     return endpoint.child(CONFIG_MAP, "router", endpoint.config_map_name, data=files)
