@@ -45,7 +45,9 @@ async def start_sidecar(rig: Rig, nats: str, name: str, engine: Engine) -> int:
     return pid
 
 
-async def start_router(rig: Rig, nats: str, min_workers: int, probe_port: int = 0) -> Router:
+async def start_router(
+    rig: Rig, nats: str, min_workers: int, probe_port: int = 0, flags: Sequence[object] = ()
+) -> Router:
     """Returns once it is ready. With a `probe_port` it runs under probe.py."""
     port, admin_port = rig.free_port(), rig.free_port()
     admin_url = f"http://127.0.0.1:{admin_port}"
@@ -54,7 +56,7 @@ async def start_router(rig: Rig, nats: str, min_workers: int, probe_port: int = 
         f"router-{port}",
         module,
         *(*probe, "router", "--nats", nats, "--pool", POOL, "--tokenizer", rig.peers.model),
-        *("--port", port, "--admin-port", admin_port, "--min-workers", min_workers),
+        *("--port", port, "--admin-port", admin_port, "--min-workers", min_workers, *flags),
     )
     await rig.until_up(f"{admin_url}/readyz")
     return Router(pid, Client(rig.http, f"http://127.0.0.1:{port}"), admin_url)
@@ -64,11 +66,15 @@ async def listed_workers(rig: Rig, router: Router) -> list[dict[str, Any]]:
     return list(msgspec.json.decode(await rig.get(f"{router.admin_url}/workers"))["workers"])
 
 
-async def kvroute(rig: Rig, engines: Sequence[Engine], replicas: int = 1) -> Router:
+async def kvroute(
+    rig: Rig, engines: Sequence[Engine], replicas: int = 1, flags: Sequence[object] = ()
+) -> Router:
     nats = rig.nats()
     for number, engine in enumerate(engines):
         await start_sidecar(rig, nats, f"sidecar-{number}", engine)
-    router, *others = [await start_router(rig, nats, len(engines)) for _ in range(replicas)]
+    router, *others = [
+        await start_router(rig, nats, len(engines), flags=flags) for _ in range(replicas)
+    ]
     await rig.until(router.client.serves, "the router's first answer")
     return router._replace(replicas=[other.client for other in others])
 

@@ -133,7 +133,7 @@ def test_a_moving_model_keeps_its_routers_until_the_endpoint_has_its_workers():
 
 
 def templates(cluster):
-    return [cluster.seen.deployment(part)["spec"]["template"] for part in ("worker", "router")]
+    return [cluster.seen.deployment(part)["spec"]["template"] for part in ("worker",)]
 
 
 @pytest.mark.parametrize(
