@@ -136,3 +136,16 @@ def test_readiness_waits_for_workers_then_for_snapshots_and_then_stays(caplog):
     pool["w0"].send(wire.Goodbye("w0"))
     readiness.update(False, 71)
     assert readiness.is_ready
+
+
+def test_a_silent_worker_that_dns_has_dropped_leaves_though_its_address_answers():
+    pool = listed_pool("10.0.0.1")
+    pool.add("pod-a", url="http://10.0.0.1:8000").muted = True
+    pool.advance(20)
+    assert list(pool.fleet.workers) == ["pod-a"]
+    pool.fleet.listing.update(["10.0.0.2"], 8000)
+    for _ in range(5):
+        pool.advance(1)
+        if "pod-a" in pool.fleet.workers:
+            probe(pool, "pod-a", "ready")
+    assert "pod-a" not in pool.fleet.workers

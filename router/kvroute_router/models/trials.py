@@ -1,5 +1,6 @@
 """Runs a trial: the smallest request that shows whether an engine generates."""
 
+import re
 import secrets
 
 import aiohttp
@@ -12,6 +13,9 @@ from kvroute_router.workers.worker import Target
 
 MAX_REPLY_BYTES = 1 << 20
 _TEXT = "Count to ten."
+_has_answer = re.compile(
+    rb'"(text|content|reasoning\w*)": ?"[^"]|"finish_reason": ?"(stop|length)"|"embedding"'
+).search
 
 
 async def run_trial(
@@ -72,5 +76,4 @@ async def _ask(
 def _fault_in(data: bytes, is_stream: bool) -> Fault | None:
     if b'{"error"' in data:
         return Fault.ERROR
-    has_answer = b'"choices"' in data or b'"embedding"' in data
-    return None if has_answer and (b"[DONE]" in data or not is_stream) else Fault.GARBLED
+    return None if _has_answer(data) and (b"[DONE]" in data or not is_stream) else Fault.GARBLED

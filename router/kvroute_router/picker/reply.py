@@ -1,6 +1,7 @@
 """Follows a worker's reply as the gateway shows it, and reports to the routed request."""
 
 from kvroute_router.base.errors import EngineFailure
+from kvroute_router.base.faults import Fault, fault_of
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.requests import replies, sse
 from kvroute_router.requests.stream_counts import StreamCounts
@@ -10,8 +11,6 @@ from kvroute_router.routing.routed import RoutedRequest
 # A reply that is no stream is read for its usage only up to this size.
 MAX_READ_BYTES = 2**20
 
-_OUTCOMES = {"refused": Outcome.CLIENT_ERROR, "error": Outcome.FAILED, "open": Outcome.FAILED}
-
 
 class Reply:
     """`is_stored`: the engine keeps the response, for later requests to name."""
@@ -19,6 +18,7 @@ class Reply:
     def __init__(self, routed: RoutedRequest, lease: Lease, is_stored: bool) -> None:
         self._routed, self._lease, self._is_stored = routed, lease, is_stored
         self._status = 0
+        self._fault: Fault | None = None
         self._stream: StreamCounts | None = None
         self._held = bytearray()
 
@@ -46,7 +46,10 @@ class Reply:
             stream.events += sse.count(events)
             self._routed.output(stream.events, now)
             return
-        stream.add_opening(events)
+        try:
+            stream.add_opening(events)
+        except EngineFailure as failure:
+            self._fault = failure.fault
         self._bind(stream.response_id, now)
         if stream.events:
             self._routed.first_token(now)
@@ -56,25 +59,28 @@ class Reply:
         if self._lease.is_ended:
             return
         outcome = self._read_ending(is_whole, now)
-        if outcome is Outcome.FAILED:
-            self._routed.fail(self._lease, may_retry=False, now=now)
+        if self._fault is not None:
+            self._routed.fail(self._lease, False, now, self._fault)
         self._routed.end(outcome, now)
 
     def _read_ending(self, is_whole: bool, now: float) -> Outcome:
-        if self._status >= 400:
-            return Outcome.FAILED if self._status >= 500 else Outcome.CLIENT_ERROR
-        if (stream := self._stream) is not None:
+        """For if it finds no fault."""
+        if self._status >= 300:
+            self._fault = fault_of(self._status, bytes(self._held))
+        elif (stream := self._stream) is not None:
             ending, counts = stream.close(), stream.counts
             self._routed.usage(self._lease, counts.prompt, counts.cached, stream.output_tokens)
+            if stream.error is not None:
+                self._fault = fault_of(replies.read(stream.error).error_status, stream.error)
+            elif is_whole and ending == "open":
+                self._fault = Fault.CRASHED
             # Many clients hang up at the end marker, without waiting for the end of the body.
-            is_over = is_whole or ending == "complete"
-            return _OUTCOMES.get(ending, Outcome.OK) if is_over else Outcome.CANCELLED
-        if not is_whole:
-            return Outcome.CANCELLED
-        reply = replies.read(bytes(self._held))
-        self._routed.usage(self._lease, *reply.update(replies.TokenCounts()))
-        self._bind(reply.id, now)
-        return Outcome.OK
+            is_whole = is_whole or ending == "complete"
+        elif is_whole:
+            reply = replies.read(bytes(self._held))
+            self._routed.usage(self._lease, *reply.update(replies.TokenCounts()))
+            self._bind(reply.id, now)
+        return Outcome.OK if is_whole else Outcome.CANCELLED
 
     def _bind(self, response_id: str | None, now: float) -> None:
         if self._is_stored and response_id:

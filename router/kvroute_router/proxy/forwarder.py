@@ -34,19 +34,30 @@ class Forwarder:
             call.quiet_since = call.route.arrived_at
             self._upstreams.streams.add(call)
         try:
-            routed = call.routed = await self._director.route(pool, call.route)
-            try:
-                while await self._attempt(call, routed, pool):
-                    pass
-            except ApiError as error:
-                pool.core.metrics.count_own_error(error.status, error.code)
-                raise
-            finally:
-                routed.end(call.outcome, time.monotonic())
+            await self._serve(call, pool)
+            for other in call.elsewhere:
+                if call.failure is None or not call.route.is_miss(call.failure.fault):
+                    break
+                call.route, call.upload.body, call.failure = other.request, other.raw, None
+                await self._serve(call, other.pool)
+            if call.failure is not None:
+                call.send_failure(call.failure)
         except ApiError as error:
             call.send_error(error)
         finally:
             self._upstreams.streams.discard(call)
+
+    async def _serve(self, call: Call, pool: ModelPool) -> None:
+        """If the pool cannot, the call is left with its `failure` unsent."""
+        routed = call.routed = await self._director.route(pool, call.route)
+        try:
+            while await self._attempt(call, routed, pool):
+                pass
+        except ApiError as error:
+            pool.core.metrics.count_own_error(error.status, error.code)
+            raise
+        finally:
+            routed.end(call.outcome, time.monotonic())
 
     async def _attempt(self, call: Call, routed: RoutedRequest, pool: ModelPool) -> bool:
         """Sets the call's outcome. Returns whether another attempt follows."""
@@ -67,7 +78,7 @@ class Forwarder:
             is_whole = call.response.ended or relay.has_sent_end_marker
             call.outcome = Outcome.OK if is_whole else Outcome.CANCELLED
             raise
-        call.outcome = Outcome.OK
+        call.outcome, call.failure = Outcome.OK, None
         return False
 
     async def _recover(
@@ -82,18 +93,15 @@ class Forwarder:
         has_retries = is_miss or routed.attempts - routed.misses <= self._max_retries
         may_retry = has_retries and await self._prepare_retry(call, pool)
         if may_retry and call.response.ended:
-            call.outcome = Outcome.OK
+            call.outcome, call.failure = Outcome.OK, None
             return False
         # A 400 says more than a second worker's outage, and that outage more than another's miss.
         earlier = call.failure
         if earlier is None or not (
             is_miss or (earlier.fault is Fault.INVALID and fault is not Fault.INVALID)
         ):
-            call.failure = earlier = failure.with_traceback(None)
-        if routed.fail(culprit, may_retry, time.monotonic(), fault):
-            return True
-        call.send_failure(earlier)
-        return False
+            call.failure = failure.with_traceback(None)
+        return routed.fail(culprit, may_retry, time.monotonic(), fault)
 
     def _culprit(self, routed: RoutedRequest, lease: Lease, error: EngineFailure) -> Lease | None:
         """The lease whose worker failed, if that is clear. May rule out another hand-off."""

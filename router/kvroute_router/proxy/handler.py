@@ -75,7 +75,7 @@ class Handler:
                 if pool := await self._receive(request, call):
                     await self._forwarder.forward(call, pool)
         except ApiError as displaced:
-            self._director.table.metrics.refusals.labels(displaced.code).inc()
+            self._director.table.metrics.count_own_error(displaced.status, displaced.code)
             call.send_error(displaced)
         finally:
             if span is not None:
@@ -122,6 +122,7 @@ class Handler:
             call.upload.release()
             prepared = self._director.prepare_lookup(call.path.split("/")[3])
         call.route, call.upload.body = prepared.request, prepared.raw
+        call.elsewhere = prepared.elsewhere
         call.is_stored = call.path == RESPONSES and prepared.body.get("store") is not False
         may_continue = self._settings.continue_streams and call.route.is_streaming
         if may_continue and can_continue(call.path, prepared.body):

@@ -46,6 +46,8 @@ class Prepared(NamedTuple):
     # The body as engines are to get it, decoded and as bytes.
     body: dict[str, Any]
     raw: bytes
+    # The same for other pools, to ask in turn for a stored response whose holder is unknown.
+    elsewhere: tuple["Prepared", ...] = ()
 
 
 class Director:
@@ -86,14 +88,21 @@ class Director:
         # Each pool has its own tokenizer, template and name for the model.
         forms = [
             await self._prepare_for(
-                each, path, replace(route), {**body}, raw, {**changes}, authorization
+                each,
+                path,
+                replace(route, failed_workers=set()),
+                {**body},
+                raw,
+                {**changes},
+                authorization,
             )
             for each in backends
         ]
         offers = [
             Offer(f.pool.core, f.request, b.weight) for f, b in zip(forms, backends, strict=True)
         ]
-        return forms[self._backends.choose(offers, time.monotonic())]
+        chosen = forms.pop(self._backends.choose(offers, time.monotonic()))
+        return chosen._replace(elsewhere=tuple(forms)) if route.previous_response_id else chosen
 
     async def _prepare_for(
         self,
@@ -150,10 +159,16 @@ class Director:
             previous_response_id=response_id,
             is_lookup=True,
         )
-        pool = self.table.holder_of(response_id, now) or next(iter(self.table.pools.values()), None)
-        if pool is None:
+        holder = self.table.holder_of(response_id, now)
+        pools = (
+            [holder] if holder else [p for p in self.table.pools.values() if p.core.fleet.workers]
+        )
+        if not pools:
             raise ApiError.of(NO_WORKER)
-        return Prepared(pool, request, {}, b"")
+        others = (
+            Prepared(pool, replace(request, failed_workers=set()), {}, b"") for pool in pools[1:]
+        )
+        return Prepared(pools[0], request, {}, b"", tuple(others))
 
     async def route(self, pool: ModelPool, request: RouteRequest) -> RoutedRequest:
         """Waits for a lease, or raises ApiError. If cancelled, it leaves nothing behind."""

@@ -162,15 +162,15 @@ class Fleet:
         log.warning(
             "worker %s is ejected, as it fails where its peers do not: %s", worker.id, fault
         )
-        worker.standing.ejected_for = fault
-        worker.standing.ejection.begin(now)
+        worker.standing.eject(fault, now)
         self.metrics.ejections.inc()
         self._regroup()
         return True
 
-    def readmit(self, worker: Worker, is_cured: bool) -> None:
+    def readmit(self, worker: Worker, is_cured: bool, now: float) -> None:
         log.info("worker %s is back in routing", worker.id)
         worker.standing.ejected_for = worker.standing.full_since = None
+        worker.standing.readmitted_at = now
         if is_cured:
             worker.standing.lift_bars()
         self._regroup()

@@ -11,6 +11,10 @@ KEPT_AFTER_SUCCESS = 0.9
 MAX_KINDS = 256
 # A worker is proven, or in doubt, for this long after a success or a strike.
 RECENT_SECONDS = 30.0
+RELAPSE_SECONDS = 60.0
+# Trials in a row that bring an ejected worker back. One that fails only at times would pass one.
+PASSES = 4
+PASSES_AFTER_RELAPSE = 16
 
 
 class Backoff:
@@ -47,7 +51,9 @@ class Standing:
     def __init__(self) -> None:
         # Why it is out of routing, if it is.
         self.ejected_for: Fault | None = None
-        self.ejection = Backoff(1.0, 60.0)
+        self.ejection = Backoff(1.0, RELAPSE_SECONDS)
+        self.readmitted_at = -inf
+        self._passes = self._passes_needed = 0
         # While it is full.
         self.pause = Backoff(0.25, 1.0)
         self.full_since: float | None = None
@@ -64,6 +70,17 @@ class Standing:
         self._overall.strikes *= KEPT_AFTER_SUCCESS
         record.served_at = self.served_at = now
         self.served_sent_at, self.full_since = sent_at, None
+
+    def eject(self, fault: Fault, now: float) -> None:
+        is_relapse = now < self.readmitted_at + RELAPSE_SECONDS
+        self._passes_needed = PASSES_AFTER_RELAPSE if is_relapse else PASSES
+        self._passes, self.ejected_for = 0, fault
+        self.ejection.begin(now)
+
+    def on_trial(self, has_passed: bool) -> bool:
+        """Returns whether an ejected worker has now passed enough of them in a row."""
+        self._passes = self._passes + 1 if has_passed else 0
+        return self._passes >= self._passes_needed
 
     def strike(self, kind: Kind, now: float) -> bool:
         """Returns whether that was one too many. After a time out, the first one is."""

@@ -114,6 +114,9 @@ class Judge:
                 is_denied = failure.fault is Fault.DENIED
                 self._count(Cause.BAD_CLIENT if is_denied else Cause.BAD_REQUEST)
         if not broken:
+            # With no second opinion, as behind a gateway, only a trial can show a sick worker.
+            if len(failures) == 1 and not _is_too_long(lease := failures[0].lease):
+                self._trials.suspect(lease.target, request.kind)
             return
         record = self.quarantine.records.get(request.fingerprint)
         if len(broken) > 1 or (record and (len(record.workers) > 1 or record.has_crashed_enough)):
@@ -144,8 +147,7 @@ class Judge:
     def _is_refusal_in_doubt(self, case: _Case, lease: Lease) -> bool:
         refusals = [failure for failure in case.failures if failure.fault.is_refusal]
         if len(refusals) == 1:
-            is_too_long = 0 < lease.worker.info.max_model_len < lease.request.needed_context
-            return not is_too_long
+            return not _is_too_long(lease)
         # Half of a pool may lack a route or a key during a rollout.
         return refusals[-1].fault is not Fault.INVALID and not refusals[-1].was_proven
 
@@ -197,3 +199,8 @@ class Judge:
 
     def _count(self, cause: Cause, count: int = 1) -> None:
         self._fleet.metrics.count_error(cause, count)
+
+
+def _is_too_long(lease: Lease) -> bool:
+    """It went to a worker with too short a context only because none has a longer one."""
+    return lease.request.needed_context > lease.worker.context_tokens

@@ -23,6 +23,7 @@ QUIET_SECONDS = 8.0
 # Attention makes a long prefill slower than an estimate from short ones, by once more for each:
 ATTENTION_TOKENS = 65_536
 TIMEOUT_SECONDS = 5.0
+PROMPT_SECONDS = 1.0
 # The least time from a worker's trial to its next.
 GAP_SECONDS = 2.0
 GAP_WHILE_EJECTED_SECONDS = 4.0
@@ -60,6 +61,7 @@ class Trials:
         self._latency = latency
         self._quiet: dict[Target, _Quiet] = {}
         self._wanted: dict[Worker, tuple[Target, Kind]] = {}
+        # When a worker may have its next trial: never, while one is running.
         self._next_at: dict[Worker, float] = {}
         self._ticked_at = inf
 
@@ -78,9 +80,15 @@ class Trials:
                 patience = QUIET_SECONDS + margin * self._latency.estimate_seconds(target, tokens)
                 quiet = self._quiet[target] = _Quiet(now, patience)
             quiet.seconds += step
-            is_free = now >= self._next_at.get(target.worker, -inf)
-            if quiet.seconds > quiet.patience_seconds and is_free:
+            if quiet.seconds <= quiet.patience_seconds:
+                continue
+            next_at = self._next_at.get(target.worker, -inf)
+            if now >= next_at:
                 self._on_quiet(target, quiet, now)
+            elif next_at == inf and quiet.seconds > quiet.patience_seconds + PROMPT_SECONDS:
+                # It is slow to answer its trial, so new requests are better off elsewhere.
+                target.worker.standing.pause.begin(now)
+                self._fleet.restricted.add(target.worker)
 
     def due(self, now: float) -> list[Trial]:
         """The trials to start now. Each must be followed by `on_result`."""
@@ -119,8 +127,9 @@ class Trials:
         if fault is None:
             target.progress_at = now
         if is_out:
-            if (fault is None or is_void) and trial.began_at >= standing.ejection.until:
-                self._fleet.readmit(worker, is_cured=fault is None)
+            is_due = trial.began_at >= standing.ejection.until
+            if is_due and (standing.on_trial(has_passed=fault is None) or is_void):
+                self._fleet.readmit(worker, fault is None, now)
                 is_out = False
         elif fault is not None:
             if witness_fault is None and (not is_busy or target.active_at < trial.began_at):
