@@ -11,3 +11,6 @@ for requirement in sum(extras, project["dependencies"]):
     if floor is None:
         raise SystemExit(f"{requirement} has no floor")
     print(f"{floor[1]}=={floor[2]}")
+    # A test tool that must match it. Left to itself, pip tries every release.
+    if floor[1] == "grpcio":
+        print(f"grpcio-health-checking=={floor[2]}")

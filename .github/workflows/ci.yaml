@@ -18,6 +18,9 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
+    strategy:
+      matrix:
+        targets: [lint test, test-floors]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -28,7 +31,7 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends nats-server prometheus
-      - run: make lint test
+      - run: make ${{ matrix.targets }}
 
   kind:
     runs-on: ubuntu-24.04

@@ -1,5 +1,7 @@
 """Host tiers in every form of event, and across resets."""
 
+import gzip
+import itertools
 import json
 import random
 
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 from kvroute_common.hashing import chain, pack_tokens, root_seed, unpack_hashes
 from kvroute_common.wire import Tier
 from kvroute_sidecar.engines import DIALECTS
-from support.wired import Wired, records, removed, stored
+from support.engine_model import frames
+from support.wired import DATA, Wired, raw_frames, records, removed, stored
 
 PROMPT = list(range(100, 148))
 BLOCKS = list(range(1, 13))
@@ -40,6 +43,30 @@ def test_vllms_own_offload_events_outlast_a_reset_of_the_device():
     steps = [seen[number] for number in (3, 10, 17, 18, 20, 27, 65)]
     assert steps == [(3, 3), (0, 3), (3, 3), (0, 3), (3, 3), (0, 3), (0, 0)]
     assert wired.is_complete and wired.heartbeat.ranks[0].host_capacity_blocks == 3
+
+
+@pytest.mark.parametrize(("form", "chunk_blocks"), [("blocks", 1), ("chunks", 4), ("described", 4)])
+def test_what_is_held_on_either_tier_is_what_vllm_reuses(form, chunk_blocks):
+    lines = gzip.decompress((DATA / "vllm-offload-forms.jsonl.gz").read_bytes()).splitlines()
+    requests = [request for request in map(json.loads, lines) if request["form"] == form]
+    wired, seq, wrong, from_host = Wired(), itertools.count(), [], 0
+    for request in requests:
+        for payload in raw_frames(request["batches"]):
+            wired.feed(frames(next(seq), payload))
+        device, host, _ = wired.core.ranks[0].cache.mirror.held
+        prompt = ours([request["token"]] * request["length"], 32, request["salt"])
+        on_device, held = (
+            len(list(itertools.takewhile(blocks.__contains__, prompt)))
+            for blocks in (device, device | host)
+        )
+        # vLLM recomputes what is less than a chunk.
+        reused = held if held - on_device >= chunk_blocks else on_device
+        from_host += reused > on_device
+        if 32 * reused != request["reused"]:
+            wrong.append(request["reset"])
+    # Only the request that reveals a reset of both tiers is misjudged.
+    assert (len(requests), wrong) == (40, ["all"]) and from_host > 15
+    assert wired.heartbeat.ranks[0].host_capacity_blocks == 48
 
 
 def test_a_block_that_is_offloaded_again_shows_that_the_reset_took_the_host_too():
