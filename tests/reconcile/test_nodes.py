@@ -68,7 +68,7 @@ def test_only_the_leader_serves_and_followers_find_it_by_name():
         ("vllm", {"nodes": 2, "gpus": 2, "dataParallel": 4}, [0, 0, 1, 1]),
         ("vllm", {"nodes": 4, "gpus": 8, "dataParallel": 2}, [0, 2]),
         ("sglang", {"nodes": 2, "gpus": 2, "dataParallel": 4}, [0, 0, 1, 1]),
-        ("sglang", {"nodes": 4, "gpus": 8, "dataParallel": 2, "args": ["--pp=2"]}, [0, 1]),
+        ("sglang", {"nodes": 4, "gpus": 8, "dataParallel": 2, "args": ["--pp-size=2"]}, [0, 1]),
     ],
 )
 def test_the_leaders_sidecar_follows_the_ranks_on_other_nodes(engine, given, nodes_of_ranks):

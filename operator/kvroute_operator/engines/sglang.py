@@ -38,7 +38,6 @@ class Sglang(Launcher):
         {
             "--tp": "--tp-size",
             "--tensor-parallel-size": "--tp-size",
-            "--pp": "--pp-size",
             "--pipeline-parallel-size": "--pp-size",
             "--dp": "--dp-size",
             "--data-parallel-size": "--dp-size",
