@@ -18,6 +18,14 @@ from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.supervisor import SUPERVISOR_VARIABLE, become_supervisor
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+key_option = click.option(
+    "--engine-api-key", help="The engine's key. Best set as KVROUTE_ENGINE_API_KEY."
+)
+key_file_option = click.option(
+    "--engine-api-key-file",
+    type=click.Path(exists=True, path_type=Path),
+    help="Or the keys to try, one a line. Read again when the engine refuses one.",
+)
 
 
 @click.command()
@@ -32,12 +40,8 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     "--engine", type=click.Choice(get_args(Engine)), default=DEFAULT_ENGINE, help="Its dialect."
 )
 @click.option("--engine-url", required=True, metavar="URL", help="The engine's HTTP address.")
-@click.option("--engine-api-key", help="The engine's key. Best set as KVROUTE_ENGINE_API_KEY.")
-@click.option(
-    "--engine-api-key-file",
-    type=click.Path(exists=True, path_type=Path),
-    help="Or the keys to try, one a line. Read again when the engine refuses one.",
-)
+@key_option
+@key_file_option
 @click.option(
     "--advertise-url",
     metavar="URL",

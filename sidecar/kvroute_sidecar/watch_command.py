@@ -12,6 +12,7 @@ from kvroute_common.dns import DnsName, parse_dns_name
 from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.serving import run_until_signalled
 from kvroute_common.wire import Engine
+from kvroute_sidecar.command import key_file_option, key_option
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.watcher import Watcher, WatcherConfig
 
@@ -74,12 +75,8 @@ def watcher_config(
 @click.option(
     "--engine", type=click.Choice(get_args(Engine)), default=DEFAULT_ENGINE, help="Their dialect."
 )
-@click.option("--engine-api-key", help="The engine's key. Best set as KVROUTE_ENGINE_API_KEY.")
-@click.option(
-    "--engine-api-key-file",
-    type=click.Path(exists=True, path_type=Path),
-    help="Or the keys to try, one a line. Read again when the engine refuses one.",
-)
+@key_option
+@key_file_option
 @click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),

@@ -70,7 +70,6 @@ _HASH_TYPES = frozenset((int, bytes))
 
 _UNREADABLE = (*MALFORMED, TypeError, ValueError, LookupError, OverflowError)
 _ALL_CLEARED = Cleared()
-_OF_BLOCKS = (Stored, Removed)
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -114,19 +113,23 @@ def decode_batch(payload: bytes, counts: Counts, cleared: Cleared = _ALL_CLEARED
         except _UNREADABLE:
             unreadable += 1
             event = _salvage(fields)
-        if event is not None and not (events and _absorbs(events[-1], event)):
+        last = events[-1] if events else None
+        # vLLM sends an event for each block that it evicts, and for each chunk that it offloads.
+        if type(event) is Removed and type(last) is Removed:
+            if last.tier is event.tier and last.group == event.group:
+                last.hashes.extend(event.hashes)
+                continue
+        elif (
+            type(event) is Stored
+            and type(last) is Stored
+            and last[1:] == event[1:]
+            and not event.tokens
+        ):
+            last.hashes.extend(event.hashes)
+            continue
+        if event is not None:
             events.append(event)
     return Batch(events, batch.rank, unreadable)
-
-
-def _absorbs(last: Event, event: Event) -> bool:
-    """vLLM sends an event for each block that it evicts, and for each chunk that it offloads."""
-    if not (isinstance(event, _OF_BLOCKS) and isinstance(last, _OF_BLOCKS)):
-        return False
-    if last[1:] != event[1:] or (isinstance(event, Stored) and event.tokens):
-        return False
-    last.hashes.extend(event.hashes)
-    return True
 
 
 def _salvage(fields: Fields) -> Removed | None:
