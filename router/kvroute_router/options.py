@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 import click
 
+from kvroute_common.dns import parse_dns_name
 from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.flags import PORT, Seconds
 from kvroute_common.wire import Engine
 from kvroute_router.config import RouterConfig
-from kvroute_router.models.discovery import DnsName
 from kvroute_router.proxy.options import proxy_options
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.routing.policies import POLICIES
@@ -77,17 +77,6 @@ def router_options(command: Callable[..., None]) -> Callable[..., None]:
     return decorated
 
 
-def _dns_name(context: click.Context, option: click.Parameter, value: str | None) -> DnsName | None:
-    if value is None:
-        return None
-    name, _, port = value.rpartition(":")
-    labels = name.removesuffix(".").split(".")
-    is_name = name.isascii() and all(0 < len(label) < 64 for label in labels)
-    if not is_name or "/" in name or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise click.BadParameter(f"{value!r} is not NAME:PORT, such as qwen-workers.prod.svc:8000.")
-    return DnsName(name, int(port))
-
-
 _POOL_OPTIONS = (
     click.option(
         "--pool", default="default", help="The name that this pool's sidecars were given."
@@ -109,13 +98,13 @@ _POOL_OPTIONS = (
     click.option(
         "--discover-dns",
         metavar="NAME:PORT",
-        callback=_dns_name,
+        callback=parse_dns_name,
         help="Find engines at this name's addresses, even without NATS, and accept no others.",
     ),
     click.option(
         "--discover-prefill-dns",
         metavar="NAME:PORT",
-        callback=_dns_name,
+        callback=parse_dns_name,
         help="Likewise, for the prefill pool.",
     ),
     click.option(
