@@ -38,6 +38,7 @@ SICKNESSES = {
     "answers garbage": failing(Fault.GARBLED),
     "is full for ever": failing(Fault.FULL),
     "hangs": failing(Fault.STALLED, after=NEVER),
+    "hangs on half": failing(Fault.STALLED, after=NEVER, share=0.5),
     "hangs after one token": failing(Fault.STALLED, after=NEVER, is_late=True),
     "breaks every stream": failing(Fault.CRASHED, after=0.3, is_late=True),
     "breaks half its streams": failing(Fault.ERROR, after=0.3, share=0.5, is_late=True),

@@ -9,8 +9,10 @@ from simulation.sickness import BACK_BY, CURED_AT, OUT_BY, SICKNESSES, Ward
 
 def check(ward):
     assert ward.failed <= 0.01 * (ward.failed + ward.served), "too many requests failed"
-    # A kind of request that it cannot serve is offered again now and then.
-    assert sum(OUT_BY < at < CURED_AT for at in ward.reached) <= 6, "it is still in routing"
+    # One that serves some requests is offered the others again now and then.
+    is_partial = ward.sickness["share"] < 1 or ward.sickness["kind"]
+    late = sum(OUT_BY < at < CURED_AT for at in ward.reached)
+    assert late <= (0.01 * ward.served if is_partial else 0), "it is still in routing"
     assert ward.longest_seconds < 30, "a request was left hanging"
     assert not ward.wronged, "a healthy worker was blamed"
 

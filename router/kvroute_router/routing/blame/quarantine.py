@@ -36,6 +36,8 @@ class SharedHold(msgspec.Struct, frozen=True, array_like=True):
 class _Crash(NamedTuple):
     standing: Standing
     at: float
+    # How long the request had been running.
+    seconds: float
 
     @property
     def was_a_death(self) -> bool:
@@ -51,7 +53,7 @@ class Record:
     # How often a client was told that it had failed on several workers.
     rounds: int = 0
     held_until: float = -inf
-    # One more if another request was there at both crashes, and either could be the cause.
+    # One more if the crashes were unlike, or another request was there at both.
     deaths_to_convict: int = CRASH_LIMIT
     is_killer: bool = False
 
@@ -101,9 +103,12 @@ class Quarantine:
             # breaks on one worker that has not died in between.
             if sent_at < last.at or (last.standing is standing and not last.was_a_death):
                 return
-        record.crashes = [*record.crashes[-CRASH_LIMIT:], _Crash(standing, now)]
+        record.crashes = [*record.crashes[-CRASH_LIMIT:], _Crash(standing, now, now - sent_at)]
         if len(record.crashes) != CRASH_LIMIT:
             return
+        sooner, later = sorted(crash.seconds for crash in record.crashes)
+        if later > 4 * sooner + HOLD_AFTER_CRASHES_SECONDS:
+            record.deaths_to_convict = CRASH_LIMIT + 1
         for other in self._held.values():
             if other is not record and other.has_crashed_enough and not other.is_killer:
                 last = other.crashes[-1]

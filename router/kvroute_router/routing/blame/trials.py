@@ -63,7 +63,7 @@ class Trials:
         self._wanted: dict[Worker, tuple[Target, Kind]] = {}
         # When a worker may have its next trial: never, while one is running.
         self._next_at: dict[Worker, float] = {}
-        self._ticked_at = inf
+        self._ticked_at, self._scan_at = inf, -inf
 
     def suspect(self, target: Target, kind: Kind) -> None:
         if not target.is_removed:
@@ -72,13 +72,14 @@ class Trials:
     def tick(self, loaded: Iterable[Target], now: float) -> None:
         """Looks for targets that have requests and make no progress."""
         step, self._ticked_at = min(max(now - self._ticked_at, 0.0), LONGEST_STEP_SECONDS), now
+        if now >= self._scan_at:
+            self._scan_at = now + GAP_SECONDS
+            self._look_for_lost_requests(now)
         for target in loaded:
             quiet = self._quiet.get(target)
             if quiet is None or quiet.since < target.active_at or not quiet.seconds:
                 tokens = float(self._fleet.loads.values[loads.PREFILL_TOKENS, target.slot])
-                margin = 2 + tokens / ATTENTION_TOKENS
-                patience = QUIET_SECONDS + margin * self._latency.estimate_seconds(target, tokens)
-                quiet = self._quiet[target] = _Quiet(now, patience)
+                quiet = self._quiet[target] = _Quiet(now, self._patience_seconds(target, tokens))
             quiet.seconds += step
             if quiet.seconds <= quiet.patience_seconds:
                 continue
@@ -134,6 +135,13 @@ class Trials:
         elif fault is not None:
             if witness_fault is None and (not is_busy or target.active_at < trial.began_at):
                 is_out = True
+            elif (
+                not witness_fault
+                and fault is Fault.STALLED
+                and _has_skipped(target, trial.began_at)
+            ):
+                # Its streams that flow are left to end.
+                is_out, target.stalled_at = True, now - PROMPT_SECONDS
             elif self._is_outrun(target):
                 is_out, fault = True, Fault.STALLED
             if is_out and not self._fleet.eject(worker, fault, now):
@@ -155,6 +163,21 @@ class Trials:
             self._next_at.pop(worker, None)
         elif wanted:
             self._wanted[worker] = (next(iter(worker.targets.values())), wanted[1])
+
+    def _patience_seconds(self, target: Target, prefill_tokens: float) -> float:
+        margin = 2 + prefill_tokens / ATTENTION_TOKENS
+        return QUIET_SECONDS + margin * self._latency.estimate_seconds(target, prefill_tokens)
+
+    def _look_for_lost_requests(self, now: float) -> None:
+        """A worker may hang on some requests and serve the rest."""
+        for each in self.running:
+            lease = each.lease
+            if lease is None or lease.prefilled_at is not None or lease.phase != "both":
+                continue
+            if lease.request.is_streaming and _has_skipped(lease.target, lease.started_at):
+                patience_seconds = self._patience_seconds(lease.target, lease.work.tokens)
+                if now - lease.started_at > patience_seconds:
+                    self.suspect(lease.target, lease.request.kind)
 
     def _on_quiet(self, target: Target, quiet: _Quiet, now: float) -> None:
         leases = self._awaited(target)
@@ -212,6 +235,12 @@ class Trials:
 def _trust(target: Target) -> tuple[float, float]:
     standing = target.worker.standing
     return standing.served_sent_at, -standing.struck_at
+
+
+def _has_skipped(target: Target, sent_at: float) -> bool:
+    """Whether a request sent at that time is not just waiting its turn: later ones had theirs."""
+    is_overtaken = target.worker.standing.served_sent_at > sent_at + PROMPT_SECONDS
+    return is_overtaken and len(target.worker.targets) == 1 and not target.load.waiting_requests
 
 
 def _shows_progress(lease: Lease) -> bool:
