@@ -79,6 +79,9 @@ def _container(model: Model) -> pods.Container:
     spec, router = model.spec, model.spec.router
     # Every stream passes through one thread, so a router that waits for a core slows them all.
     cpu = "100m" if engines.launcher(spec).is_simulated else "1"
+    if isinstance(model, Endpoint):
+        # Its models may all be simulated, on a small node, and must not shape its pods.
+        cpu = "250m"
     container = pods.own_container(
         model,
         "router",

@@ -13,6 +13,7 @@ from kvroute_operator.planning.observed import Observed, condition, is_ending
 from kvroute_operator.spec import Existing, Object
 
 IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+POOL_NOT_RUNNING = "PoolNotRunning"
 
 
 class Problem(NamedTuple):
@@ -88,6 +89,14 @@ def problems(seen: Observed, part: Part) -> Iterator[Problem]:
             yield from _pod_problems(seen, part, pod)
     if part in FOLLOWERS:
         yield from problems(seen, FOLLOWERS[part])
+
+
+def pool_problem(seen: Observed) -> Problem | None:
+    """Why none of an endpoint's routers runs the model's pool, as with a wrong `router.args`."""
+    healths = [router.cache_routing for router in seen.routers]
+    if healths and all(health.reason == POOL_NOT_RUNNING for health in healths):
+        return Problem(POOL_NOT_RUNNING, healths[0].message)
+    return None
 
 
 def waits_for_volumes(pod: Object) -> bool:

@@ -10,11 +10,11 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from kvroute_common.status import PoolStatus
+from kvroute_common.status import PoolStatus, RoutingHealth
 from kvroute_operator.kinds import EVENT, POD
 from kvroute_operator.manifests.model import COMPONENT_LABEL, pool_name
 from kvroute_operator.manifests.pods import ADMIN_PORT
-from kvroute_operator.planning.problems import waits_for_volumes
+from kvroute_operator.planning.problems import POOL_NOT_RUNNING, waits_for_volumes
 from kvroute_operator.runtime.api import Api, ApiError
 from kvroute_operator.runtime.store import Key, Store
 from kvroute_operator.spec import Object
@@ -33,18 +33,30 @@ class Answer(NamedTuple):
     misses: int = 0
 
 
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Refusal(msgspec.Struct):
+    error: _Error
+
+
 async def _ask(session: aiohttp.ClientSession, url: URL, last: Answer) -> Answer | None:
     """None from an endpoint's router that has not read of the pool yet."""
     try:
         async with session.get(url, allow_redirects=False) as response:
             if response.status == 404 and url.query:
                 return None
-            response.raise_for_status()
             body = bytearray()
             async for chunk in response.content.iter_any():
                 body += chunk
                 if len(body) > MAX_REPORT_BYTES:
                     raise ValueError("the report is too long")
+        if response.status == 503 and url.query:
+            cause = msgspec.json.decode(body, type=_Refusal).error.message
+            health = RoutingHealth(False, POOL_NOT_RUNNING, cause)
+            return Answer(PoolStatus(router="", ready=False, cache_routing=health))
+        response.raise_for_status()
         return Answer(msgspec.json.decode(body, type=PoolStatus))
     except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
         log.debug("no report from %s: %r", url, error)
