@@ -78,9 +78,9 @@ def test_a_plain_deployment_is_routed_to_exactly_and_left_alone(kube, client, na
     model.wait_for_condition("CacheRouting", "True", naming="Exact")
 
     before = deployment()["metadata"]["resourceVersion"], names(pods())
-    model.kubectl("delete", "rmodel/chat", "--cascade=foreground")
-    assert names(kube.list("Deployment", namespace.name)) == {"my-engine"}
-    assert not kube.list("Service", namespace.name)
+    model.kubectl("delete", "rmodel/chat")
+    wait_for(lambda: names(kube.list("Deployment", namespace.name)) == {"my-engine"}, "ours to go")
+    wait_for(lambda: not kube.list("Service", namespace.name), "the Services to go")
     holds(
         lambda: (deployment()["metadata"]["resourceVersion"], names(pods())) == before,
         "the Deployment and its pods as they were",
