@@ -124,3 +124,12 @@ def test_a_default_request_never_exceeds_a_limit_in_a_pod_template(limit, reques
     router = {"name": "router", "resources": {"limits": {"cpu": limit}}}
     routed = model(router={"podTemplate": {"spec": {"containers": [router]}}})
     assert containers(routed, "router")["router"]["resources"]["requests"]["cpu"] == request_
+
+
+@pytest.mark.parametrize(
+    "source", ["/data/llama", "llama", "s3://b/llama", "org/repo:Q4_K_M", "org/repo/q4.gguf"]
+)
+def test_routers_are_not_told_to_read_what_only_workers_can(source):
+    assert "--tokenizer" not in containers(model(model=source), "router")["router"]["args"]
+    told = containers(model(model=source, tokenizer="org/base"), "router")["router"]
+    assert value(told, "--tokenizer") == "org/base"

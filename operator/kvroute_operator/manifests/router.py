@@ -1,6 +1,7 @@
 """The routers' Deployment."""
 
 import math
+import re
 
 import msgspec
 
@@ -16,6 +17,7 @@ from kvroute_operator.spec import Object, Router, Spec
 SHUTDOWN_DELAY_SECONDS = Router().shutdown_delay_seconds
 EXIT_SECONDS = 30
 WAKE_SECONDS = 600
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)")
 # A user's own rollout does not wait for us, and cluster DNS can be half a minute behind it.
 DNS_LAG_SECONDS = 45
 # The engine's variables that say how the hub is reached. Routers fetch the tokenizer from it.
@@ -35,6 +37,18 @@ def _drain_seconds(spec: Spec) -> int:
     return _hold_seconds(spec) + spec.worker.drain_seconds
 
 
+def _tokenizer(spec: Spec) -> str | None:
+    """None for a model that only workers may be able to read: a folder, a bucket or a GGUF file.
+
+    A router then tries what the workers report, and lets them tokenize if it cannot read that.
+    """
+    engine = engines.launcher(spec)
+    if spec.tokenizer or spec.model_volume or engine.is_simulated:
+        return engine.tokenizer
+    is_elsewhere = any(each.name.endswith("_USE_MODELSCOPE") for each in spec.worker.env or ())
+    return spec.model if HUB_ID.fullmatch(spec.model) and not is_elsewhere else None
+
+
 def pool_flags(model: Model) -> engines.Flags:
     """What a router is told of one model: as flags, or in an endpoint's file."""
     spec = model.spec
@@ -43,7 +57,7 @@ def pool_flags(model: Model) -> engines.Flags:
         "--pool": model.pool_name,
         "--model": engines.served_name(spec),
         "--engine": engines.dialect(spec),
-        "--tokenizer": engines.tokenizer_source(spec),
+        "--tokenizer": _tokenizer(spec),
         "--chat-template": engines.template_path(spec),
         "--policy": spec.router.policy,
         "--discover-dns": f"{model.host('worker')}:{model.engine_port}",
