@@ -42,6 +42,11 @@ def test_generated_files_are_current(path):
     assert current, "run `python -m kvroute_operator.schema`"
 
 
+def test_the_crds_hold_no_null():
+    """The server drops it, and Helm then finds a conflict with a CRD that kubectl applied."""
+    assert not [path for path, text in generated_files().items() if ": null" in text]
+
+
 def test_the_chart_the_command_and_the_makefile_agree_on_their_defaults():
     chart, values = (
         yaml.safe_load((ROOT / "charts/kvroute" / name).read_text())

@@ -230,7 +230,6 @@ spec:
                     pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                     description: Host memory per pod, such as `200Gi`, that keeps KV cache which no longer
                       fits the GPUs. It is added to the default memory request.
-                    default: null
                   rdma:
                     type: object
                     properties:
@@ -507,7 +506,6 @@ spec:
                     pattern: ^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
                     description: Host memory per pod, such as `200Gi`, that keeps KV cache which no longer
                       fits the GPUs. It is added to the default memory request.
-                    default: null
                   rdma:
                     type: object
                     properties:

@@ -52,9 +52,7 @@ def _structural(node: Object, definitions: Object, with_defaults: bool) -> Objec
     node = dict(node)
     if "anyOf" in node:
         choices = [each for each in node.pop("anyOf") if each.get("type") != "null"]
-        if len(choices) > 1:
-            return QUANTITY | node
-        node = choices[0] | node
+        node = (QUANTITY if len(choices) > 1 else choices[0]) | node
     if "$ref" in node:
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node
     if "enum" in node:
