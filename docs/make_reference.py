@@ -10,7 +10,10 @@ from kvroute.main import COMMANDS, load_command
 from kvroute_common.bus.memory import MemoryBus
 from kvroute_common.status import PoolStatus
 from kvroute_router.admin.gauges import Gauges
+from kvroute_router.admin.totals import Totals
+from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.metrics import Metrics
+from kvroute_router.requests.usage import Usage
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
 from kvroute_sidecar.server import SidecarMetrics
@@ -57,8 +60,11 @@ def metrics() -> Iterator[str]:
     yield "# Metrics\n\n## Router\n"
     yield "On the admin port, with the usual process metrics as `kvroute_process_*`.\n"
     router = Metrics()
+    totals = Totals(Usage(), BodyBudget(0, 0))
     gauges = Gauges(PoolStatus(router=""), [], {}, 0, False, 0)
-    yield from _metric_table([*router.registry.collect(), *gauges.collect()], router.label_names)
+    yield from _metric_table(
+        [*router.registry.collect(), *gauges.collect(), *totals.collect()], router.label_names
+    )
     yield "\n## Sidecar\n"
     config = SidecarConfig(pool="p", worker_id="w", engine_url="http://127.0.0.1")
     core = SidecarCore(config, epoch=1, now=0)

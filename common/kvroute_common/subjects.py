@@ -6,6 +6,9 @@ from urllib.parse import quote
 from kvroute_common.errors import UserError
 from kvroute_common.wire import MAX_NAME_LENGTH
 
+# Of no pool, since a key's limits hold over all of them.
+KEY_RATES = "kvroute.key-rates"
+
 
 def check_name(flag: str, name: str) -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():

@@ -19,6 +19,7 @@ from kvroute_router import index, models_file
 from kvroute_router.admin.decisions import DecisionApi
 from kvroute_router.admin.pages import AdminPages, errors_as_json
 from kvroute_router.admin.reservations import Reservations
+from kvroute_router.admin.totals import Totals
 from kvroute_router.base.reloaded import RELOAD_SECONDS, Reloaded
 from kvroute_router.config import RouterConfig
 from kvroute_router.models.pool import ModelPool
@@ -27,6 +28,7 @@ from kvroute_router.models.supervisor import PoolSupervisor
 from kvroute_router.models.table import ModelTable
 from kvroute_router.proxy.server import PublicServer
 from kvroute_router.requests.director import Director
+from kvroute_router.requests.rate_link import share_rates
 from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, TICK_SECONDS
 from kvroute_router.routing.policies import load_policy
 
@@ -49,13 +51,16 @@ class Router:
             self._models_file = Reloaded("the models", [config.models_file], self._read_models)
         self.pools = PoolSupervisor(self.table, self._new_pool)
         self._director = director = Director(self.table)
-        self._public = PublicServer(config.proxy, director)
+        self._public = PublicServer(
+            config.proxy, director, lambda: self.pools.waiting_for() is None
+        )
         self._pages = AdminPages(
             self.table,
             bus,
             self._public.credentials.health,
             self.pools.waiting_for,
             self._file_problems,
+            Totals(director.usage, self._public.budget),
         )
         self._reservations = Reservations(config.reservation_seconds)
         self._decisions = DecisionApi(director, self._reservations, self._public.budget)
@@ -75,6 +80,9 @@ class Router:
             if file is not None:
                 stack.callback(asyncio.create_task(self._follow(file)).cancel)
             stack.callback(asyncio.create_task(self._reservations.keep_expiring()).cancel)
+            if self.config.proxy.api_keys_file:
+                sharing = asyncio.create_task(share_rates(self._director.usage, self._bus))
+                stack.callback(sharing.cancel)
             port = await self._public.start(self.config.host, self.config.port)
             stack.push_async_callback(self._public.close)
             if self.config.picker_port is not None:

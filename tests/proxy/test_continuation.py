@@ -85,11 +85,12 @@ async def test_a_message_that_the_client_began_is_extended(proxy):
 async def test_a_completion_goes_on_with_the_tokens_that_are_left(proxy, prompt):
     first, rest = text_event(" the and"), text_event(" with", "stop")
     await proxy.start(breaking(first), ending(rest), continue_streams=True)
-    response = await proxy.post({"prompt": prompt, "stream": True}, "/v1/completions")
+    body = {"prompt": prompt, "stream": True, "stream_options": STREAM["stream_options"]}
+    response = await proxy.post(body, "/v1/completions")
     assert response.data == first + rest + DONE
     ids = unpack(load_encoder("builtin").encode_text(" the and"))
     longer = prompt + (" the and" if isinstance(prompt, str) else ids)
-    assert proxy.engines[1].calls[0].json == {"prompt": longer, "stream": True, "max_tokens": 14}
+    assert proxy.engines[1].calls[0].json == {**body, "prompt": longer, "max_tokens": 14}
 
 
 async def test_no_start_token_lands_inside_a_continued_sglang_prompt(proxy, monkeypatch):

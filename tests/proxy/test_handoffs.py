@@ -72,7 +72,7 @@ async def test_trtllm_generates_from_the_context_workers_tokens(proxy, path, bod
     await proxy.post(body, path)
     context = prefill.calls[0].json
     assert context.pop("disaggregated_params")["request_type"] == "context_only"
-    assert context == {**body, "stream": False}
+    assert context == {**{k: v for k, v in body.items() if k != "stream_options"}, "stream": False}
     transfer = {**TRTLLM_TRANSFER, "request_type": "generation_only"}
     assert decode.calls[0].json == {**body, "disaggregated_params": transfer, field: [7, 8]}
 

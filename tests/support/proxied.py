@@ -26,7 +26,8 @@ from support.waiting import until
 PATIENCE_SECONDS = 60
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
-STREAM = {**HELLO, "stream": True}
+# It asks for usage, so the router has nothing to add or to hide.
+STREAM = {**HELLO, "stream": True, "stream_options": {"include_usage": True}}
 
 
 class InOrder(Policy):
@@ -50,7 +51,9 @@ class Proxied(AsyncExitStack):
         await self.prompts.start()
         self.push_async_callback(self.prompts.close)
         self.director = Director(ModelTable(pool))
-        self.server = PublicServer(ProxySettings(**{"drain_seconds": 0, **settings}), self.director)
+        self.server = PublicServer(
+            ProxySettings(**{"drain_seconds": 0, **settings}), self.director, lambda: True
+        )
         self.port = await self.server.start("127.0.0.1", 0)
         self.push_async_callback(self.server.close)
         self.url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{self.port}"

@@ -30,6 +30,10 @@ spec:
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_label_kvroute_dev_model]
           targetLabel: model
+      # Usage has a `model` of its own, which Prometheus would rename.
+      metricRelabelings:
+        - {sourceLabels: [exported_model], regex: (.+), targetLabel: model}
+        - {action: labeldrop, regex: exported_model}
     {{- end }}
 {{- end }}
 

@@ -56,7 +56,9 @@ class AdminPages:
         credentials: Callable[[], RoutingHealth],
         waiting_for: Callable[[], str | None],
         file_problems: Callable[[], list[str]],
+        totals: Collector,
     ) -> None:
+        self._totals = totals
         self._waiting_for = waiting_for
         self._file_problems = file_problems
         self._credentials = credentials
@@ -126,7 +128,7 @@ class AdminPages:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         table = self._table
-        collectors: list[tuple[str | None, Collector]] = []
+        collectors: list[tuple[str | None, Collector]] = [(None, self._totals)]
         if table.own is None:
             collectors.append((None, table.metrics.registry))
         for name, pool in list(table.pools.items()):

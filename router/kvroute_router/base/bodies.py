@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from kvroute_common.wire import MALFORMED
+from kvroute_router.base import forms
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import (
     MAX_JSON_CONTAINERS,
@@ -115,10 +116,17 @@ def edit(raw: bytes, changes: Mapping[str, Any]) -> bytes:
     """Sets or removes top-level fields. The others keep their order and their bytes."""
     if not changes:
         return raw
+    if forms.is_form(raw):
+        return forms.edit(raw, changes)
     fields = {**_decode_fields(raw), **changes}
     return msgspec.json.encode(
         {name: value for name, value in fields.items() if value is not REMOVE}
     )
+
+
+def append(raw: bytes, field: bytes) -> bytes:
+    """Adds `"name":value` to an object that has other fields and not this, without parsing it."""
+    return b"".join((memoryview(raw)[: raw.rindex(b"}")], b",", field, b"}"))
 
 
 def text_chars(body: dict[str, Any]) -> int:

@@ -57,6 +57,12 @@ class ModelPool:
         self._alarm = Alarm()
         self._quiet_tick_seconds = quiet_tick_seconds
 
+    @property
+    def base_model(self) -> str | None:
+        """What a request that names no model gets."""
+        names = self.core.fleet.model_names
+        return next((name for name, is_adapter in names.items() if not is_adapter), None)
+
     def dialect(self, worker: Worker | None) -> Dialect:
         """Prompts are rendered before a worker is chosen, for the fleet's spokesman."""
         return dialect_of(worker.engine if worker else self.settings.engine)

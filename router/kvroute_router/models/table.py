@@ -108,9 +108,7 @@ class ModelTable:
 
 def _served_name(pool: ModelPool, asked: str | None) -> str | None:
     """The name that was asked for if the pool has it, and otherwise its base model's."""
-    names = _names(pool)
-    bases = (name for name, is_adapter in names.items() if not is_adapter)
-    return asked if asked in names else next(bases, asked)
+    return asked if asked in _names(pool) else pool.base_model or asked
 
 
 def _names(pool: ModelPool) -> Mapping[str, bool]:

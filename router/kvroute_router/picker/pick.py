@@ -23,9 +23,10 @@ from kvroute_router.picker.messages import Message
 from kvroute_router.picker.reply import Reply
 from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.requests import routes
-from kvroute_router.requests.director import INFERENCE_PATHS, Director, Prepared
+from kvroute_router.requests.director import Director, Prepared
 from kvroute_router.requests.keys import ApiKeys, Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
+from kvroute_router.requests.paths import PATHS
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
 from kvroute_router.workers.worker import Worker
@@ -92,12 +93,12 @@ class Pick:
             identity = None if keys is None else keys.identify(routes.presented_key(headers))
             if path.startswith(routes.MODELS):
                 name = unquote(path[len(routes.MODELS) + 1 :])
-                listing = msgspec.json.encode(describe_models(self._director.table, name))
+                listing = msgspec.json.encode(describe_models(self._director.table, name, identity))
                 await self._stream.write(messages.immediate(200, {}, listing))
                 return None
             if not first.request_headers.end_of_stream:
                 await self._read_body(upload, identity)
-            if path in INFERENCE_PATHS:
+            if path in PATHS:
                 prepared = await self._director.prepare(path, upload.body, headers, identity)
             else:
                 prepared = self._director.prepare_lookup(path.split("/")[3])

@@ -39,6 +39,8 @@ class Call:
     # Whether the engine is expected to keep the response, for later requests to name.
     is_stored: bool = False
     elsewhere: tuple[Prepared, ...] = ()
+    # The router has asked for the stream's usage, and the client has not.
+    hides_usage: bool = False
     # Present if a broken stream may be continued, which `changes` to the body then asks for.
     transcript: Transcript | None = None
     changes: dict[str, Any] = field(default_factory=dict)

@@ -203,14 +203,14 @@ _SENT_AND_CLOSING = _Sent(keep_alive=False)
 class Response:
     """The reply to one request: either `send_whole`, or `begin` and then `send`."""
 
-    def __init__(self, request: web.BaseRequest, request_id: str) -> None:
+    def __init__(self, request: web.BaseRequest, request_id: str, more_lines: bytes = b"") -> None:
         assert isinstance(request.protocol, ClientConnection)
         self.connection = request.protocol
         self.status = 0
         self.ended = False
         self._socket = self.connection.socket
         self._request = request
-        self._id_line = b"x-request-id: %b\r\n" % request_id.encode()
+        self._own_lines = b"x-request-id: %b\r\n%b" % (request_id.encode(), more_lines)
         self._chunked = request.version == HttpVersion11
         self._keep_alive = self._chunked and request.keep_alive
         self._head = b""
@@ -265,4 +265,4 @@ class Response:
         if self.connection.listener.draining or not self._request.content.is_eof():
             self._keep_alive = False
         end = b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n"
-        self._head = b"".join((_status_line(status), header_lines, self._id_line, framing, end))
+        self._head = b"".join((_status_line(status), header_lines, self._own_lines, framing, end))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,20 +18,25 @@ from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.proxy import headers
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript, can_continue
+from kvroute_router.proxy.cors import Cors
 from kvroute_router.proxy.credentials import Credentials
 from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.forwarder import Forwarder
 from kvroute_router.proxy.upstream.exchange import Upstreams
-from kvroute_router.requests.director import INFERENCE_PATHS, Director
+from kvroute_router.requests.director import Director
 from kvroute_router.requests.keys import Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
+from kvroute_router.requests.paths import PATHS
 from kvroute_router.requests.routes import MODELS, check_encoding, check_route, presented_key
+from kvroute_router.requests.usage import asking_for_usage
 from kvroute_router.routing.request import RouteRequest
 
 if TYPE_CHECKING:
     from kvroute_router.proxy.tracing import Tracing
 
 access_log = logging.getLogger("kvroute_router.access")
+
+HEALTH_PATHS = ("/", "/health")
 
 
 class Handler:
@@ -40,9 +46,13 @@ class Handler:
         credentials: Credentials,
         director: Director,
         budget: BodyBudget,
+        is_ready: Callable[[], bool],
     ) -> None:
         self.tracing: Tracing | None = None
         self._budget = budget
+        self._is_ready = is_ready
+        origins = upstreams.settings.cors_origins
+        self._cors = Cors(origins.split(",")) if origins else None
         self._settings = settings = upstreams.settings
         self._keys = credentials.keys
         self._director = director
@@ -61,10 +71,12 @@ class Handler:
             header_lines=b"x-request-id: %b\r\n" % request_id.encode(),
             upload=Upload(self._budget),
             route=RouteRequest(arrived_at=time.monotonic()),
-            response=Response(request, request_id),
+            response=Response(
+                request, request_id, self._cors.lines(request.headers) if self._cors else b""
+            ),
         )
         started_at, span, not_to_engine = call.route.arrived_at, None, self._not_to_engine
-        if self.tracing is not None and call.path in INFERENCE_PATHS:
+        if self.tracing is not None and call.path in PATHS:
             span = self.tracing.start("POST", call.path, request.headers)
             if span.traceparent:
                 call.header_lines += f"traceparent: {span.traceparent}\r\n".encode()
@@ -93,13 +105,18 @@ class Handler:
                 # A client that sends requests and reads no replies must not pile them up here.
                 if connection.writing_paused:
                     await request.writer.drain()
+                if call.method != "POST" and (own := self._keyless_answer(request, call)):
+                    call.response.send_whole(*own)
+                    call.outcome = Outcome.OK
+                    return None
                 check_route(call.method, call.path)
                 identity = self._identify(request)
                 await _read_body(request, call.upload, identity)
             finally:
                 connection.begin_answer()
             if call.path.startswith(MODELS):
-                listing = describe_models(self._director.table, request.path[len(MODELS) + 1 :])
+                name = request.path[len(MODELS) + 1 :]
+                listing = describe_models(self._director.table, name, identity)
                 call.response.send_whole(200, JSON_LINE, msgspec.json.encode(listing))
                 call.outcome = Outcome.OK
                 return None
@@ -115,19 +132,37 @@ class Handler:
     async def _prepare(
         self, request: web.BaseRequest, call: Call, identity: Identity | None
     ) -> ModelPool:
-        if call.path in INFERENCE_PATHS:
+        if call.path in PATHS:
             raw = call.upload.body
             prepared = await self._director.prepare(call.path, raw, request.headers, identity)
         else:
             call.upload.release()
             prepared = self._director.prepare_lookup(call.path.split("/")[3])
-        call.route, call.upload.body = prepared.request, prepared.raw
         call.elsewhere = prepared.elsewhere
+        asking = asking_for_usage(call.path, prepared.body, prepared.raw)
+        call.route, call.upload.body = prepared.request, asking or prepared.raw
+        call.hides_usage = asking is not None
+        if self._director.table.only is None:
+            # One model's queue must leave room for another's requests.
+            call.upload.owner = (call.route.tenant, prepared.pool)
         call.is_stored = call.path == RESPONSES and prepared.body.get("store") is not False
         may_continue = self._settings.continue_streams and call.route.is_streaming
         if may_continue and can_continue(call.path, prepared.body):
             call.transcript = Transcript()
         return prepared.pool
+
+    def _keyless_answer(
+        self, request: web.BaseRequest, call: Call
+    ) -> tuple[int, bytes, bytes] | None:
+        """For load balancers and for browsers' preflights, which have no key to send."""
+        if call.path in HEALTH_PATHS and call.method in ("GET", "HEAD"):
+            is_ready = self._is_ready() and not call.response.connection.listener.draining
+            return 200 if is_ready else 503, JSON_LINE, msgspec.json.encode({"ready": is_ready})
+        if call.method == "OPTIONS" and self._cors is not None:
+            if lines := self._cors.preflight_lines(request.headers):
+                return 200, lines, b""
+            raise ApiError(403, "origin_not_allowed", "This origin is not in --cors-origins.")
+        return None
 
     def _identify(self, request: web.BaseRequest) -> Identity | None:
         if self._keys is None:

@@ -12,7 +12,11 @@ _NEVER_COPIED = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade http2-settings content-length x-request-id".split()
 )
-NOT_TO_CLIENT = _NEVER_COPIED | {b"x-kvroute-worker"}
+# Engines allow every origin by default, and which may call is for the router to say.
+NOT_TO_CLIENT = _NEVER_COPIED | frozenset(
+    b"x-kvroute-worker access-control-allow-origin access-control-allow-credentials "
+    b"access-control-expose-headers".split()
+)
 NOT_TO_ENGINE = _NEVER_COPIED | {b"host", b"expect", *map(str.encode, WITHHELD_HEADERS)}
 CREDENTIALS = frozenset(map(str.encode, KEY_HEADERS))
 

@@ -10,6 +10,7 @@ import click
 
 from kvroute_common.flags import Seconds
 from kvroute_router.proxy.settings import ProxySettings
+from kvroute_router.requests.keys import ATTRIBUTES_HELP
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TIMEOUT = Seconds(min=0, min_open=True)
@@ -20,7 +21,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "api_keys_file": (
         _FILE,
         "Require one of these API keys: one a line, optionally followed by "
-        "tenant=NAME priority=N salt=TEXT. Reloaded when it changes.",
+        f"{ATTRIBUTES_HELP}. Reloaded when it changes.",
     ),
     "engine_api_key": (click.STRING, "Send this key to engines in place of the client's."),
     "engine_api_key_file": (
@@ -31,6 +32,11 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "tls_cert": (_FILE, "Serve HTTPS with this PEM certificate chain. Reloaded when it changes."),
     "tls_key": (_FILE, "The certificate's PEM private key, unless --tls-cert holds it too."),
     "engine_ca": (_FILE, "Relay to https:// engines that this PEM authority has certified."),
+    "cors_origins": (
+        click.STRING,
+        "Let web pages of these origins call the router, such as https://chat.example.com. "
+        "Commas separate them, and * is any.",
+    ),
     "access_log": (click.BOOL, "Log one line for each request."),
     "otlp_endpoint": (
         click.STRING,

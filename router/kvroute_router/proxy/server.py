@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
@@ -32,13 +33,15 @@ _LAST_WORDS_SECONDS = 0.5
 class PublicServer:
     """The constructor raises UserError for files that cannot be used."""
 
-    def __init__(self, settings: ProxySettings, director: Director) -> None:
+    def __init__(
+        self, settings: ProxySettings, director: Director, is_ready: Callable[[], bool]
+    ) -> None:
         self.budget = BodyBudget(settings.max_body_bytes, settings.max_buffered_bytes)
         self._settings = settings
         self._metrics = director.table.metrics
         self.credentials = Credentials(settings)
         self._upstreams = Upstreams(settings)
-        self._handler = Handler(self._upstreams, self.credentials, director, self.budget)
+        self._handler = Handler(self._upstreams, self.credentials, director, self.budget, is_ready)
         self._listener: Listener | None = None
         self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []

@@ -16,6 +16,7 @@ class ProxySettings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     engine_ca: Path | None = None
+    cors_origins: str | None = None
     access_log: bool = False
     otlp_endpoint: str | None = None
 

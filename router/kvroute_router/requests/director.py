@@ -4,38 +4,37 @@ import asyncio
 import codecs
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from kvroute_router.base import bodies
+from kvroute_router.base import bodies, forms
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MIB
 from kvroute_router.base.metrics import Outcome
-from kvroute_router.base.prompt import PromptError
+from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.base.refusals import NO_WORKER
 from kvroute_router.engines.dialect import refuse_client_transfers
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.table import Backend, ModelTable
 from kvroute_router.prompts.request import (
-    CHAT,
-    COMPLETIONS,
-    EMBEDDINGS,
-    MESSAGES,
     RESPONSES,
     is_batch,
 )
-from kvroute_router.requests.keys import Identity, bad_header, claimed_identity
+from kvroute_router.requests.allowed import check_models
+from kvroute_router.requests.keys import Identity, Rates, bad_header, claimed_identity
 from kvroute_router.requests.lengths import check_length
-from kvroute_router.requests.traits import describe
+from kvroute_router.requests.paths import PATHS, Work
+from kvroute_router.requests.traits import describe, output_limit
+from kvroute_router.requests.usage import Meter, Usage
 from kvroute_router.routing.backends import BackendChooser, Offer
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
 
 log = logging.getLogger(__name__)
-
-INFERENCE_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)
 
 _INLINE_DECODE_BYTES = 2 * MIB
 
@@ -55,6 +54,7 @@ class Director:
 
     def __init__(self, table: ModelTable) -> None:
         self.table = table
+        self.usage = Usage()
         self._backends = BackendChooser()
         self._has_logged_failure = False
 
@@ -65,54 +65,54 @@ class Director:
 
         `headers` must find lower-case names. An `identity` overrides the client's own claims.
         """
-        if path not in INFERENCE_PATHS:
-            raise ApiError(404, "unknown_route", f"Expected one of {', '.join(INFERENCE_PATHS)}.")
+        if (work := PATHS.get(path)) is None:
+            raise ApiError(404, "unknown_route", f"Expected one of {', '.join(PATHS)}.")
         route = RouteRequest(arrived_at=time.monotonic(), body_bytes=len(raw))
         _read_headers(route, headers, identity)
+        if rates := identity.rates if identity else None:
+            self.usage.limits.check(rates, 0, route.arrived_at)
         raw = raw.removeprefix(codecs.BOM_UTF8)
-        is_small = len(raw) <= _INLINE_DECODE_BYTES
-        body = bodies.decode(raw) if is_small else await asyncio.to_thread(bodies.decode, raw)
+        if work is Work.TRANSCRIBE:
+            body = forms.decode(raw, headers.get("content-type", ""))
+        elif len(raw) <= _INLINE_DECODE_BYTES:
+            body = bodies.decode(raw)
+        else:
+            body = await asyncio.to_thread(bodies.decode, raw)
         _check_counts(path, body)
         refuse_client_transfers(body)
-        changes = _deliberate_changes(body, identity)
+        changes = {} if work is Work.COUNT else _deliberate_changes(body, identity)
         route.model = _text(body, "model") or None
         if path == RESPONSES:
             route.previous_response_id = _text(body, "previous_response_id")
         # A key for the router is no business of the engines'.
         authorization = None if identity else headers.get("authorization")
         backends = self.table.resolve(route.model, route.previous_response_id, route.arrived_at)
+        if identity is not None and identity.models is not None:
+            backends = check_models(identity, route.model, body, backends)
+        prepare_for = partial(self._prepare_for, path, raw, authorization, rates)
         if len(backends) == 1:
-            return await self._prepare_for(
-                backends[0], path, route, body, raw, changes, authorization
-            )
+            return await prepare_for(backends[0], route, body, changes)
         # Each pool has its own tokenizer, template and name for the model.
-        forms = [
-            await self._prepare_for(
-                each,
-                path,
-                replace(route, failed_workers=set()),
-                {**body},
-                raw,
-                {**changes},
-                authorization,
-            )
+        ways = [
+            await prepare_for(each, replace(route, failed_workers=set()), {**body}, {**changes})
             for each in backends
         ]
         offers = [
-            Offer(f.pool.core, f.request, b.weight) for f, b in zip(forms, backends, strict=True)
+            Offer(f.pool.core, f.request, b.weight) for f, b in zip(ways, backends, strict=True)
         ]
-        chosen = forms.pop(self._backends.choose(offers, time.monotonic()))
-        return chosen._replace(elsewhere=tuple(forms)) if route.previous_response_id else chosen
+        chosen = ways.pop(self._backends.choose(offers, time.monotonic()))
+        return chosen._replace(elsewhere=tuple(ways)) if route.previous_response_id else chosen
 
     async def _prepare_for(
         self,
-        backend: Backend,
         path: str,
+        raw: bytes,
+        authorization: str | None,
+        rates: Rates | None,
+        backend: Backend,
         route: RouteRequest,
         body: dict[str, Any],
-        raw: bytes,
         changes: dict[str, Any],
-        authorization: str | None,
     ) -> Prepared:
         pool, model, _ = backend
         if model != route.model:
@@ -128,9 +128,18 @@ class Director:
             body.update(changes)
         route.cache_salt = _text(body, "cache_salt")
         route.is_streaming = body.get("stream") is True
-        if path == EMBEDDINGS:
+        work = PATHS[path]
+        used = None if work is Work.COUNT else route.model or pool.base_model or ""
+        most_output = (output_limit(body) or math.inf) if rates and work is Work.GENERATE else 0
+        route.meter = Meter(self.usage, route.tenant, used, rates, most_output)
+        if work is not Work.GENERATE:
             route.by_load = True
+            # With no worker at all, it waits for one like any other request.
+            route.is_lookup = work is Work.COUNT and spokesman is not None
             describe(route, path, body, raw)
+            if work is not Work.POOL:
+                # The size of such a body says nothing about the tokens that it will take.
+                route.prompts = [Prompt(b"", 0 if work is Work.COUNT else MEDIA_TOKENS, False)]
             return Prepared(pool, route, body, raw)
         route.may_split = dialect.may_split(path, body)
         try:
@@ -178,6 +187,12 @@ class Director:
             decided.set()
             pool.link.on_choice()
 
+        if (meter := request.meter) is not None and meter.has_limits:
+            try:
+                await meter.admit(request.prompt_tokens)
+            except ApiError as error:
+                pool.core.metrics.count_refusal(error.status, error.code)
+                raise
         routed = pool.core.submit(request, time.monotonic(), on_decision)
         pool.on_submitted(routed)
         pool.core.metrics.routing.observe(time.monotonic() - request.arrived_at)
@@ -187,6 +202,8 @@ class Director:
             routed.end(Outcome.CANCELLED, time.monotonic())
             raise
         if routed.refusal is not None:
+            if meter is not None:
+                meter.close(0, time.monotonic())
             raise ApiError.of(routed.refusal)
         return routed
 

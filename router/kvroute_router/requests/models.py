@@ -6,13 +6,17 @@ from typing import Any
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.refusals import unknown_model
 from kvroute_router.models.table import Backend, ModelTable
+from kvroute_router.requests.allowed import allowed_backends
+from kvroute_router.requests.keys import Identity
 
 _STARTED_AT = int(time.time())
 
 
-def describe_models(table: ModelTable, name: str) -> dict[str, Any]:
+def describe_models(table: ModelTable, name: str, key: Identity | None = None) -> dict[str, Any]:
     """The model with that name, or the list of them all if the name is empty."""
     names = dict(table.names())
+    if key is not None and key.models is not None:
+        names = {n: found for n in names if (found := allowed_backends(key, n, names[n]))}
     if not name:
         return {"object": "list", "data": [_describe(*each) for each in names.items()]}
     if name not in names:

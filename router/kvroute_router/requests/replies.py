@@ -1,5 +1,6 @@
 """The few facts that the router reads from a reply or an event, in any of the APIs it serves."""
 
+import re
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from kvroute_common.wire import MALFORMED
 
 DONE = b"[DONE]"
+_last_usage = re.compile(rb'.*("usage":\s*\{(?:[^{}]|\{[^{}]*\})*\})', re.DOTALL).match
 _LAST_TYPES = ("response.completed", "response.incomplete", "message_stop", "done")
 _ERROR_TYPES = ("response.failed", "error")
 # Engines send these before they have generated anything.
@@ -162,6 +164,12 @@ def read(payload: bytes) -> Event:
         return _decode(payload)
     except MALFORMED:
         return Event()
+
+
+def counts_at_end(end: bytes) -> TokenCounts:
+    """From the last bytes of a whole reply."""
+    found = _last_usage(end)
+    return read(b"{%b}" % found[1]).update(TokenCounts()) if found else TokenCounts()
 
 
 def is_reply(body: bytes) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from kvroute_router.base.errors import ApiError
-from kvroute_router.requests.director import INFERENCE_PATHS
+from kvroute_router.requests.paths import PATHS
 
 MODELS = "/v1/models"
 # An engine gets none of a client's. Without Accept-Encoding it does not compress, so its events
@@ -21,14 +21,14 @@ _STORED_RESPONSE = re.compile(r"/v1/responses/(resp_[\w-]{1,200})(/cancel)?", re
 
 def check_route(method: str, path: str) -> None:
     """Compares the path as it was sent, so that no spelling of another one can match."""
-    if path in INFERENCE_PATHS:
+    if path in PATHS:
         allowed = "POST"
     elif path == MODELS or path.startswith(MODELS + "/"):
         allowed = "GET"
     elif stored := _STORED_RESPONSE.fullmatch(path):
         allowed = "POST" if stored[2] else "GET"
     else:
-        routes = ", ".join((*INFERENCE_PATHS, MODELS))
+        routes = ", ".join((*PATHS, MODELS))
         raise ApiError(404, "unknown_route", f"No such route. This port serves {routes}.")
     if method != allowed:
         raise ApiError(405, "method_not_allowed", f"Use {allowed} here.", {"allow": allowed})

@@ -24,6 +24,17 @@ def take_whole_events(partial: bytearray, data: bytes) -> bytes:
     return events
 
 
+def event_around(events: bytes, at: int) -> tuple[int, int]:
+    """Where the whole event that holds this offset starts and ends."""
+    start, end = 0, len(events)
+    for mark in _EVENT_ENDS:
+        if (found := events.rfind(mark, 0, at)) >= 0:
+            start = max(start, found + len(mark))
+        if (found := events.find(mark, at)) >= 0:
+            end = min(end, found + len(mark))
+    return start, end
+
+
 def count(events: bytes) -> int:
     return events.count(b"\n\n") or events.count(b"\r\n\r\n") or events.count(b"\r\r")
 

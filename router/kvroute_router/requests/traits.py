@@ -30,11 +30,17 @@ def describe(request: RouteRequest, path: str, body: dict[str, Any], raw: bytes)
     model = request.model and request.model[:256]
     request.kind = _kind(path, model, tuple(sorted(features)), (longest >> 12).bit_length())
     request.needed_context = longest
-    for name in _OUTPUT_LIMITS if longest else ():
-        if type(limit := body.get(name)) is int:
-            request.needed_context += max(limit, 0)
-            break
+    if longest:
+        request.needed_context += output_limit(body)
     request.fingerprint = _fingerprint(request.tenant, path, raw)
+
+
+def output_limit(body: dict[str, Any]) -> int:
+    """The most tokens that it asks for, or 0 if it does not say."""
+    for name in _OUTPUT_LIMITS:
+        if type(limit := body.get(name)) is int:
+            return max(limit, 0)
+    return 0
 
 
 def _fingerprint(tenant: str, path: str, raw: bytes) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvroute_common.hashing import chain, root_seed
 from kvroute_common.wire import Engine
@@ -12,6 +13,18 @@ from kvroute_router.base.prompt import Prompt
 BYTES_PER_TOKEN = 4
 _SMALL_BODY_BYTES = 4096
 _PLAIN = Kind("/v1/completions")
+
+
+class UsageMeter(Protocol):
+    """Counts one request's tokens for its tenant, and against its key's limits."""
+
+    has_limits: bool
+
+    async def admit(self, prompt_tokens: int) -> None: ...
+
+    def note(self, prompt: int | None, cached: int | None, output: int | None) -> None: ...
+
+    def close(self, estimated_prompt_tokens: int, now: float) -> None: ...
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -35,8 +48,9 @@ class RouteRequest:
     may_split: bool = False
     session_id: str | None = None
     previous_response_id: str | None = None
-    # It only reads or cancels that response, and so prefills nothing.
+    # It only reads or cancels that response, or counts tokens, and so prefills nothing.
     is_lookup: bool = False
+    meter: UsageMeter | None = None
     priority: int = 0
     tenant: str = ""
     expected_tokens: int | None = None

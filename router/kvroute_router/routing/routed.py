@@ -127,6 +127,8 @@ class RoutedRequest:
             return
         if output is not None and lease is self.lease:
             self._output_tokens = output
+        if self.request.meter is not None and lease is self.lease:
+            self.request.meter.note(prompt, cached, output)
         prompts, core = self.request.prompts, self.core
         if not prompt or len(prompts) != 1 or self.request.by_load:
             return
@@ -183,6 +185,12 @@ class RoutedRequest:
             self._release(self.lease, outcome, now)
         if self.request.last_fault is not None:
             self.core.judge.close(self.request, now)
+        if self.request.meter is not None:
+            # A whole reply shows no sign of the work done before its client left.
+            has_run = self.first_token_at is not None or (
+                self.lease is not None and outcome in (Outcome.OK, Outcome.CANCELLED)
+            )
+            self.request.meter.close(self.request.prompt_tokens if has_run else 0, now)
 
     def _take(self, choice: Choice, phase: Phase, now: float) -> Lease:
         core = self.core
@@ -198,7 +206,8 @@ class RoutedRequest:
         core = self.core
         if outcome is Outcome.OK:
             self.accepted(lease, now)
-            lease.target.progress_at = now
+            if not self.request.is_lookup:
+                lease.target.progress_at = now
             if lease is self.prefill or not self._sampled_tokens:
                 self._on_served(lease, now)
             if lease is self.prefill:

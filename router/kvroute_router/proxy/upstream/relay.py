@@ -11,9 +11,14 @@ from kvroute_router.proxy.upstream.connections import Headers
 from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
 from kvroute_router.requests import replies, sse
 from kvroute_router.requests.apis import StreamState, api_of, engine_error
+from kvroute_router.requests.paths import FREE_FORM_PATHS
 from kvroute_router.requests.stream_counts import StreamCounts
+from kvroute_router.requests.usage import USAGE_MARK, without_usage
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
+
+# How near its end a reply that is too long to hold has its usage.
+_USAGE_BYTES = 8192
 
 
 class Relay(Exchange):
@@ -33,6 +38,7 @@ class Relay(Exchange):
         # From the first token on, and unless the stream may be continued, events are only counted.
         self._is_steady = False
         self._is_long_reply = False
+        self._reply_end = b""
 
     @property
     def has_sent_end_marker(self) -> bool:
@@ -57,7 +63,8 @@ class Relay(Exchange):
 
     def on_body(self, data: bytes, last: bool) -> None:
         tally = self._tally
-        if self._is_steady and tally and not last and not self.held and data[-2:] == b"\n\n":
+        is_plain = self._is_steady and not last and not self.held and data[-2:] == b"\n\n"
+        if is_plain and tally and USAGE_MARK not in data:
             self._response.send_more(data)
             self._count(tally, data)
             return
@@ -112,6 +119,8 @@ class Relay(Exchange):
         if transcript is not None and events:
             events = transcript.adapt(events) if transcript.resumed else events
             transcript.record(events)
+        if self.call.hides_usage:
+            events = without_usage(events)
         is_ended = last and error is None and tally.close() != "open"
         if is_ended and tally.error is not None:
             error = tally.error
@@ -176,16 +185,19 @@ class Relay(Exchange):
             self._begin()
         self.is_flowing = True
         self._response.send(data, last)
+        self._reply_end = (self._reply_end + data[-_USAGE_BYTES:])[-_USAGE_BYTES:]
         if last:
+            self.routed.usage(self.lease, *replies.counts_at_end(self._reply_end))
             self._finish()
         return None
 
     def _on_whole_reply(self, reply: replies.Event, body: bytes) -> None:
         is_compressed = bool(body) and any(name == b"content-encoding" for name, _ in self.headers)
+        is_unreadable = is_compressed or self.call.path in FREE_FORM_PATHS
         # A stored response that failed is read back with its error.
         if reply.is_error and not reply.id:
             self.fail(self._failure(body))
-        elif not (reply.choices or reply.id or is_compressed or replies.is_reply(body)):
+        elif not (reply.choices or reply.id or is_unreadable or replies.is_reply(body)):
             self.fail(EngineGarbled("sent something that is no reply"))
         elif self._response.status:
             self.fail(EngineGarbled("answered a request for a stream with a whole reply"))
