@@ -13,7 +13,18 @@ import uvloop
 from benchmarks import peers, report
 from benchmarks.report import Row
 from benchmarks.rig.processes import Setup
-from benchmarks.rows import cost, events, fleet, index, lookup, routing, sidecar, streams, turns
+from benchmarks.rows import (
+    cost,
+    events,
+    fleet,
+    index,
+    lookup,
+    models,
+    routing,
+    sidecar,
+    streams,
+    turns,
+)
 from kvroute_common import hashing
 from kvroute_router.index import IMPLEMENTATION
 
@@ -28,6 +39,7 @@ GROUPS = {
     "lookup": lookup.measure,
     "index": index.measure,
     "fleet": fleet.measure,
+    "models": models.measure,
     "sidecar": sidecar.measure,
     "events": events.measure,
     "streams": streams.measure,

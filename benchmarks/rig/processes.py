@@ -101,6 +101,11 @@ class Rig:
     def spawn_module(self, name: str, module: str, *arguments: object) -> int:
         return self.spawn(name, sys.executable, "-m", module, *arguments, PYTHONPATH=ROOT)
 
+    def write(self, name: str, text: str) -> Path:
+        path = Path(self._home, name)
+        path.write_text(text)
+        return path
+
     def nats(self) -> str:
         port, program = self.free_port(), find_program("nats-server", "nats-server")
         self.spawn("nats", program, "-a", "127.0.0.1", "-p", port)

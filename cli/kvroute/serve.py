@@ -1,6 +1,7 @@
 """`kvroute serve`: cache-aware routing with no NATS and no Kubernetes."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -115,7 +116,7 @@ def command(
         raise click.UsageError("Give either --worker or --discover-dns.")
 
     async def main(stop: asyncio.Event) -> None:
-        async with local_pool(config, sidecars, found) as router:
+        async with local_pool(replace(config, mixed_pool=config.pool), sidecars, found) as router:
             await router.serve_until(stop)
 
     run_until_signalled(main)

@@ -185,3 +185,27 @@ async def test_pools_come_change_and_go_with_no_failed_request(start):
     await until(lambda: len(pool.router.pools._tasks) == 2, "the old pools to stop")
     loading.cancel()
     assert set(answers) == {"v1"}
+
+
+async def test_workers_of_several_models_under_one_name_get_a_pool_each():
+    async with contextlib.AsyncExitStack() as stack:
+        sidecars = []
+        for name in ("a0", "b0", "a1", "b1"):
+            engine = await stack.enter_async_context(Mocker(MockerConfig(model=name[0])))
+            sidecars.append(SidecarConfig(pool="default", worker_id=name, engine_url=engine.url))
+        config = RouterConfig(
+            port=0, admin_port=0, tokenizer="builtin", mixed_pool="default", min_workers=4
+        )
+        router = await stack.enter_async_context(local_pool(config, sidecars))
+        await router.wait_until_ready()
+
+        def members():
+            return sorted(sorted(pool.core.fleet.workers) for pool in router.table.pools.values())
+
+        await until(lambda: members() == [["a0", "a1"], ["b0", "b1"]], "the workers to be sorted")
+        router.table.index_names()
+        http = await stack.enter_async_context(aiohttp.ClientSession(router.url))
+        for model in "abab":
+            body = chat(5, model=model, max_tokens=1)
+            async with http.post("/v1/chat/completions", json=body) as reply:
+                assert reply.headers["x-kvroute-worker"][0] == model

@@ -84,7 +84,7 @@ class AdminPages:
 
     def _pool(self, request: web.Request, or_first: bool = False) -> ModelPool:
         table, name = self._table, request.query.get("pool")
-        if name is None and (or_first or len(table.pools) == 1):
+        if name is None and (or_first or table.usual):
             name = next(iter(table.pools), None)
         if name is None:
             raise ApiError(400, "pool_required", "Add ?pool=NAME. /pools lists them.")

@@ -21,6 +21,7 @@ from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import Policy
 from kvroute_router.routing.routed import RoutedRequest
 from kvroute_router.workers.dns_members import DnsMembers
+from kvroute_router.workers.model_filter import ModelFilter
 from kvroute_router.workers.worker import Worker
 
 
@@ -46,13 +47,14 @@ class ModelPool:
             models=settings.models,
             adapters=settings.adapters,
             members=DnsMembers(settings.engine) if is_listed else None,
+            model_filter=ModelFilter(settings.models) if settings.mixed_pool else None,
         )
         self.prompts = PromptService(
             settings.tokenizer, settings.chat_template, self._engine_urls, engine_api_key
         )
         self.readiness = Readiness(core.fleet, settings.min_workers)
         self.monitor = Monitor(core, self.readiness, self.prompts, bus)
-        self.link = BusLink(bus, settings.pool, core, settings.share_load)
+        self.link = BusLink(bus, settings.mixed_pool or settings.pool, core, settings.share_load)
         self._engine_api_key = engine_api_key
         self._alarm = Alarm()
         self._quiet_tick_seconds = quiet_tick_seconds

@@ -41,9 +41,10 @@ class Readiness:
 
     def _missing(self, is_tokenizer_loading: bool, now: float) -> str | None:
         workers = [worker for worker in self._fleet.workers.values() if worker.state == "ready"]
-        if len(workers) < self._min_workers:
+        elsewhere = self._fleet.model_filter.strangers if self._fleet.model_filter else ()
+        if (count := len(workers) + len(elsewhere)) < self._min_workers:
             self._had_workers_at = None
-            return f"workers: it has {len(workers)} and needs {self._min_workers}"
+            return f"workers: it has {count} and needs {self._min_workers}"
         if self._had_workers_at is None:
             self._had_workers_at = now
         if now < self._listens_until:

@@ -31,6 +31,8 @@ class PoolSettings:
     discover_dns: DnsName | None = None
     discover_prefill_dns: DnsName | None = None
     share_load: bool = True
+    # Where one pool name stands for the workers of several models, as in `serve`: that name.
+    mixed_pool: str | None = None
     routing: RoutingSettings = field(default_factory=RoutingSettings)
 
     def __post_init__(self) -> None:

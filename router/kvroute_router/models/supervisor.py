@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 
 from kvroute_common.errors import UserError
 from kvroute_router.models.pool import ModelPool
@@ -47,8 +48,8 @@ class PoolSupervisor:
 
     def _awaited(self) -> str | None:
         table = self._table
-        if table.own is not None:
-            return None if table.own.readiness.is_ready else table.own.readiness.waiting_for
+        if table.own is not None and not table.own.readiness.is_ready:
+            return table.own.readiness.waiting_for
         if self._started_at is None:
             return "the router to start"
         for name, settings in table.catalog.pools.items():
@@ -97,6 +98,18 @@ class PoolSupervisor:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             self._table.index_names()
+            if (own := self._table.own) is not None and own.core.fleet.model_filter is not None:
+                self._add_pools(own.settings, set(own.core.fleet.model_filter.strangers.values()))
+
+    def _add_pools(self, own: PoolSettings, models: set[str]) -> None:
+        """Each further model among the workers gets its own tokenizer, queue and health."""
+        pools = dict(self._table.catalog.pools)
+        for model in models.difference(each.models[0] for each in pools.values()):
+            name = "".join(filter(str.isprintable, model))[:200]
+            while not name or name == own.pool or name in pools:
+                name += "_"
+            pools[name] = replace(own, pool=name, models=(model,), min_workers=0, share_load=False)
+            self.apply(Catalog(pools))
 
     def _is_wanted(self, settings: PoolSettings) -> bool:
         return self._table.catalog.pools.get(settings.pool) is settings

@@ -35,6 +35,11 @@ class ModelTable:
         """The pool of a router that is set up for just one. It gets every request."""
         return self.own if len(self.pools) == 1 else None
 
+    @property
+    def usual(self) -> ModelPool | None:
+        """The pool that is meant where none is named."""
+        return next(iter(self.pools.values())) if len(self.pools) == 1 else self.own
+
     def put(self, name: str, pool: ModelPool | None) -> None:
         if pool is None:
             self.pools.pop(name, None)
@@ -73,8 +78,8 @@ class ModelTable:
             return self._backends(routes[ANY_NAME], model)
         if model is not None:
             raise ApiError.of(unknown_model(model))
-        if len(self.pools) == 1:
-            return [Backend(pool, None) for pool in self.pools.values()]
+        if (pool := self.usual) is not None:
+            return [Backend(pool, None)]
         raise ApiError(400, "model_required", "Name a model. /v1/models lists them.")
 
     def names(self) -> Iterator[tuple[str, list[Backend]]]:

@@ -31,6 +31,7 @@ from kvroute_router.routing.state.unseen_prefill import UnseenPrefill
 from kvroute_router.workers import loads
 from kvroute_router.workers.dns_members import DnsMembers
 from kvroute_router.workers.fleet import Fleet
+from kvroute_router.workers.model_filter import ModelFilter
 from kvroute_router.workers.worker import Target
 
 TICK_SECONDS = 0.02
@@ -64,13 +65,21 @@ class RoutingCore:
         models: Sequence[str] = (),
         adapters: Sequence[str] = (),
         members: DnsMembers | None = None,
+        model_filter: ModelFilter | None = None,
     ) -> None:
         self.policy = policy
         self.settings = settings = settings or RoutingSettings()
         self.metrics = metrics or Metrics()
         self._rng = rng or random.Random()
         self.fleet = fleet = Fleet(
-            self.metrics, self._rng, models, adapters, members, self._on_stored, self._forget
+            self.metrics,
+            self._rng,
+            models,
+            adapters,
+            members,
+            self._on_stored,
+            self._forget,
+            model_filter,
         )
         self.timers = Timers()
         self.in_flight = InFlight(fleet.loads)

@@ -19,6 +19,7 @@ from kvroute_router.workers.cache_copy import CacheCopy
 from kvroute_router.workers.candidate_set import CandidateSet
 from kvroute_router.workers.dns_members import DnsMembers
 from kvroute_router.workers.guessed_cache import GuessedCache
+from kvroute_router.workers.model_filter import ModelFilter
 from kvroute_router.workers.snapshots import Snapshots
 from kvroute_router.workers.worker import Target, Worker
 
@@ -47,6 +48,7 @@ class Fleet:
         listing: DnsMembers | None = None,
         on_stored: Callable[[Target, bytes, float], None] = lambda target, hashes, now: None,
         on_removed: Callable[[Target], None] = lambda target: None,
+        model_filter: ModelFilter | None = None,
     ) -> None:
         self.metrics = metrics
         self.index = new_index()
@@ -54,6 +56,7 @@ class Fleet:
         self.loads = loads.LoadTable()
         self.snapshots = Snapshots(metrics, rng or random.Random())
         self.listing = listing
+        self.model_filter = model_filter
         self.workers: dict[str, Worker] = {}
         # Those that are paused, or barred from some kind of request.
         self.restricted: set[Worker] = set()
@@ -248,6 +251,10 @@ class Fleet:
 
     def _admit(self, heartbeat: Heartbeat, now: float) -> Worker | None:
         worker = self.workers.get(heartbeat.worker)
+        if self.model_filter and not self.model_filter.takes(heartbeat):
+            if worker is not None:
+                self._remove(worker, "it serves another model", now)
+            return None
         is_moved = worker is None or worker.url != heartbeat.url
         if is_moved and self.listing and not self.listing.allows(heartbeat.url):
             self.metrics.dropped_messages.labels("unlisted").inc()
