@@ -48,3 +48,8 @@ class Subjects:
     def routers(self) -> str:
         """Router replicas tell each other what they have in flight."""
         return f"{self._root}.routers"
+
+    @property
+    def trace_key(self) -> str:
+        """Routers that record a trace agree here on the key of its ids."""
+        return f"{self._root}.trace-key"

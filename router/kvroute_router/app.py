@@ -15,6 +15,7 @@ from kvroute_common.bus import Bus
 from kvroute_common.errors import UserError
 from kvroute_common.hosts import host_port
 from kvroute_common.serving import listen
+from kvroute_common.subjects import Subjects
 from kvroute_router import index, models_file
 from kvroute_router.admin.decisions import DecisionApi
 from kvroute_router.admin.pages import AdminPages, errors_as_json
@@ -27,6 +28,7 @@ from kvroute_router.models.settings import Catalog, PoolSettings
 from kvroute_router.models.supervisor import PoolSupervisor
 from kvroute_router.models.table import ModelTable
 from kvroute_router.proxy.server import PublicServer
+from kvroute_router.recording.recorder import TraceRecorder
 from kvroute_router.requests.director import Director
 from kvroute_router.requests.rate_link import share_rates
 from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, TICK_SECONDS
@@ -50,7 +52,10 @@ class Router:
             self.table = ModelTable()
             self._models_file = Reloaded("the models", [config.models_file], self._read_models)
         self.pools = PoolSupervisor(self.table, self._new_pool)
-        self._director = director = Director(self.table)
+        self._recorder = None
+        if config.record_trace is not None:
+            self._recorder = TraceRecorder(config.record_trace, config.record_trace_bytes)
+        self._director = director = Director(self.table, self._recorder)
         self._public = PublicServer(
             config.proxy, director, lambda: self.pools.waiting_for() is None
         )
@@ -72,6 +77,9 @@ class Router:
             await self._open_admin_port(stack)
             stack.push_async_callback(self._bus.close)
             await self._bus.start()
+            if self._recorder is not None:
+                subject = Subjects(self.config.pool).trace_key
+                await stack.enter_async_context(self._recorder.running(self._bus, subject))
             # The pools' background work goes on while requests drain.
             if self.table.own is not None:
                 await stack.enter_async_context(self.table.own.running())

@@ -20,4 +20,6 @@ class RouterConfig(PoolSettings):
     picker_tls: bool = True
     reservation_seconds: float = 120.0
     shutdown_delay_seconds: float = 0.0
+    record_trace: Path | None = None
+    record_trace_bytes: int = 2**30
     proxy: ProxySettings = field(default_factory=ProxySettings)

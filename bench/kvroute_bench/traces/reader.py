@@ -16,6 +16,7 @@ from kvroute_bench.traces.lines import numbered_lines
 from kvroute_bench.traces.recorded import refined
 from kvroute_bench.traces.trace import CHUNK_TOKENS, Logged, Request, Trace
 from kvroute_common.errors import UserError
+from kvroute_router.recording.rows import MAX_OUTPUT_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _MAX_SPAN_DAYS = 366
 _ABOUT_A_REQUEST = {"timestamp", "usage", "response", "delay", "reply_ms", "finish_reason"}
 
 PromptLength = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
-OutputLength = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+OutputLength = Annotated[int, msgspec.Meta(ge=0, le=MAX_OUTPUT_TOKENS)]
 
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=_MAX_SPAN_DAYS * 86_400_000)]

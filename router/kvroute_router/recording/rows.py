@@ -22,6 +22,8 @@ HEAD_ENDS = (
     *(end for step in (32, 64, 128, 256) for end in range(64 * step, 128 * step, step)),
 )
 HEAD_ID_DIGITS = 8
+# No trace may have more, and a client can claim any number in a header.
+MAX_OUTPUT_TOKENS = 2**20
 MAX_CONVERSATIONS = 100_000
 # JavaScript and jq keep 53 bits of a number.
 _ID_BYTES = 6
@@ -63,7 +65,7 @@ class RowWriter:
             "reply_ms": round(1000 * (request.ended_at - request.arrived_at)),
             "pool": request.pool,
             "input_length": max(1, request.prompt.length),
-            "output_length": request.output_tokens,
+            "output_length": min(request.output_tokens, MAX_OUTPUT_TOKENS),
             "hash_ids": [ids[end] for end in block_ends],
             "head_ids": "".join(f"{ids[end] % 2**32:08x}" for end in head_ends),
         }

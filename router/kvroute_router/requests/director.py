@@ -24,6 +24,8 @@ from kvroute_router.prompts.request import (
     RESPONSES,
     is_batch,
 )
+from kvroute_router.recording.meter import RecordingMeter
+from kvroute_router.recording.recorder import TraceRecorder
 from kvroute_router.requests.allowed import check_models
 from kvroute_router.requests.keys import Identity, Rates, bad_header, claimed_identity
 from kvroute_router.requests.lengths import check_length
@@ -52,8 +54,9 @@ class Prepared(NamedTuple):
 class Director:
     """Every front end calls `prepare`, then `route`, and reports to what that returns."""
 
-    def __init__(self, table: ModelTable) -> None:
+    def __init__(self, table: ModelTable, recorder: TraceRecorder | None = None) -> None:
         self.table = table
+        self._recorder = recorder
         self.usage = Usage()
         self._backends = BackendChooser()
         self._has_logged_failure = False
@@ -193,6 +196,13 @@ class Director:
             except ApiError as error:
                 pool.core.metrics.count_refusal(error.status, error.code)
                 raise
+        if self._recorder is not None and meter is not None and not request.by_load:
+            adapter = (
+                request.model if pool.core.fleet.model_names.get(request.model or "") else None
+            )
+            request.meter = RecordingMeter(
+                self._recorder, meter, request, pool.settings.pool, adapter
+            )
         routed = pool.core.submit(request, time.monotonic(), on_decision)
         pool.on_submitted(routed)
         pool.core.metrics.routing.observe(time.monotonic() - request.arrived_at)
