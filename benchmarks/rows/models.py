@@ -20,7 +20,7 @@ from kvroute_common.bus.settings import parse_servers
 from kvroute_common.subjects import Subjects
 
 MODELS = 50
-ROUNDS, REQUESTS = 5, 1000
+ROUNDS, REQUESTS = 4, 1000
 FLOOD_CLIENTS, PROBES, PROBES_PER_SECOND = 1000, 500, 50
 
 
@@ -32,6 +32,9 @@ def _for_model(request: Request, number: int) -> Request:
 async def _beat(bus: Bus, name: str, urls: Sequence[str], workers: int) -> None:
     """Sidecars with no events: each model is one of `urls`, under a URL for each worker."""
     rank = wire.RankState(0, 1, 0, capacity_blocks=32_768)
+    empty = wire.encode(wire.SnapshotPage(1, 1, 0, 0, 1))
+    for model in range(len(urls)):
+        await bus.serve(Subjects(f"{name}{model}").snapshot("w")[:-1] + "*", lambda _: empty)
     while True:
         async for number in paced(workers + 1, workers / wire.HEARTBEAT_SECONDS):
             model, worker = number % len(urls), f"w{number}"
