@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from types import SimpleNamespace
 
 import aiohttp
@@ -13,7 +14,7 @@ from kvroute_router.requests.keys import ApiKeys
 from kvroute_router.routing.settings import RoutingSettings
 from support.processes import free_port
 from support.proxied import CHAT, HELLO, STREAM, Proxied
-from support.scripted import DONE, answer, chat_event
+from support.scripted import DONE, answer, chat_event, event
 from support.waiting import until
 
 
@@ -63,7 +64,13 @@ async def test_a_large_body_and_a_long_stream_pass_whole(start):
 
     events = [*(chat_event(f" {n}") for n in range(5000)), chat_event("x" * 200_000, "stop"), DONE]
     gateway = await start(talk)
-    body = json.dumps(STREAM | {"user": "".join(f"{n:08}" for n in range(2**20))}).encode()
+    body = json.dumps(
+        STREAM
+        | {
+            "stream_options": {"include_usage": True},
+            "user": "".join(f"{n:08}" for n in range(2**20)),
+        }
+    ).encode()
     response = await gateway.post(body)
     assert len(body) > 8 * 2**20
     assert gateway.proxy.engines[0].calls[0].body == body
@@ -94,6 +101,8 @@ async def test_keys_routes_and_ranks_are_the_proxys(start):
     assert (await gateway.post(b"{", headers=key)).status == 400
     async with gateway.proxy.http.get("/v1/models", headers=key) as listing:
         assert [model["id"] for model in (await listing.json())["data"]] == ["m"]
+    refused = await gateway.post(HELLO, "/v1/messages")
+    assert json.loads(refused.data)["type"] == "error"
     assert not engine.calls
     wishes = {"x-data-parallel-rank": "1", "x-gateway-destination-endpoint": address(other)}
     assert (await gateway.post(HELLO, headers={"x-api-key": "client", **wishes})).status == 200
@@ -104,6 +113,23 @@ async def test_keys_routes_and_ranks_are_the_proxys(start):
         None,
     )
     assert call.json["cache_salt"] == "s"
+
+
+async def test_a_streams_usage_is_counted_and_hidden_from_a_client_that_did_not_ask(start):
+    async def talk(call):
+        assert call.json["stream_options"]["include_usage"]
+        counts = {"prompt_tokens": 70, "completion_tokens": 400, "total_tokens": 470}
+        usage = event({"choices": [], "usage": counts})
+        call.begin(said, usage[:20])
+        await until(lambda: gateway.proxy.core.traffic.recent_ttfts(time.monotonic()), "a token")
+        call.end(usage[20:], DONE)
+
+    said = chat_event("Hello", "stop")
+    gateway = await start(talk, keys=ApiKeys(b"client tpm=100"))
+    key = {"authorization": "Bearer client"}
+    assert (await gateway.post(STREAM, headers=key)).data == said + DONE
+    refused = await gateway.post(STREAM, headers=key)
+    assert (refused.status, "retry-after" in refused.headers) == (429, True)
 
 
 async def test_no_lease_outlives_a_client_an_engine_or_the_gateway(start):

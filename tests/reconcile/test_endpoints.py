@@ -152,6 +152,17 @@ def test_adapters_change_with_no_new_pod(spec):
     assert templates(cluster) == before
 
 
+def test_workers_that_were_given_their_adapters_at_start_stay_until_those_change(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("kvroute_operator.engines.base.Launcher.loads_adapters", False)
+        cluster = Cluster(adapters=SQL)
+    before = templates(cluster)[0]
+    cluster.reconcile()
+    assert templates(cluster)[0] == before
+    cluster.reconcile(adapters=[{"name": "sql", "path": "org/next"}])
+    assert "--adapters-file" in json.dumps(templates(cluster)[0])
+
+
 def test_workers_that_cannot_load_adapters_roll_and_get_them_at_start():
     cluster = Cluster()
     before = templates(cluster)[0]

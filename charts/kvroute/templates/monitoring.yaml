@@ -30,8 +30,10 @@ spec:
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_label_kvroute_dev_model]
           targetLabel: model
-      # Usage has a `model` of its own, which Prometheus would rename.
       metricRelabelings:
+        # An endpoint's routers name each model's pool NAMESPACE_NAME.
+        - {sourceLabels: [pool], regex: "[^_]+_(.+)", targetLabel: model}
+        # Usage has a `model` of its own, which Prometheus would rename.
         - {sourceLabels: [exported_model], regex: (.+), targetLabel: model}
         - {action: labeldrop, regex: exported_model}
     {{- end }}

@@ -23,10 +23,12 @@ from kvroute_router.picker.messages import Message
 from kvroute_router.picker.reply import Reply
 from kvroute_router.prompts.request import RESPONSES
 from kvroute_router.requests import routes
+from kvroute_router.requests.apis import api_of
 from kvroute_router.requests.director import Director, Prepared
 from kvroute_router.requests.keys import ApiKeys, Identity, claimed_identity
 from kvroute_router.requests.models import describe_models
 from kvroute_router.requests.paths import PATHS
+from kvroute_router.requests.usage import asking_for_usage
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
 from kvroute_router.workers.worker import Worker
@@ -57,7 +59,7 @@ class Pick:
         self._director = picker.director
         self._headers: dict[str, str] = {}
         self._path = ""
-        self._has_body = self._has_trailers = False
+        self._has_body = self._has_trailers = self._is_stored = self._hides_usage = False
         self._engine_key: str | None = None
 
     async def run(self) -> None:
@@ -66,12 +68,12 @@ class Pick:
                 first = await self._read()
                 if prepared := await self._receive(first, upload):
                     routed = await self._route(prepared, messages.read_subset(first))
-                    is_stored = self._path == RESPONSES and prepared.body.get("store") is not False
                     # The request may run for minutes.
                     del prepared
-                    await self._follow(routed, upload, is_stored, first)
+                    await self._follow(routed, upload, first)
         except ApiError as error:
-            await self._stream.write(messages.immediate(error.status, error.headers, error.body))
+            body = api_of(self._path).error_body(error)
+            await self._stream.write(messages.immediate(error.status, error.headers, body))
         except _HungUpError:
             return
 
@@ -105,7 +107,10 @@ class Pick:
         except ApiError as error:
             self._director.table.metrics.count_refusal(error.status, error.code)
             raise
-        upload.body = prepared.raw
+        asking = asking_for_usage(path, prepared.body, prepared.raw)
+        self._hides_usage = asking is not None and messages.shows_reply_body(first)
+        self._is_stored = path == RESPONSES and prepared.body.get("store") is not False
+        upload.body = asking if asking and self._hides_usage else prepared.raw
         return prepared
 
     async def _read_body(self, upload: Upload, identity: Identity | None) -> None:
@@ -140,12 +145,10 @@ class Pick:
         pool.core.metrics.count_refusal(NO_WORKER.status, NO_WORKER.code)
         raise ApiError.of(NO_WORKER)
 
-    async def _follow(
-        self, routed: RoutedRequest, upload: Upload, is_stored: bool, first: Message
-    ) -> None:
+    async def _follow(self, routed: RoutedRequest, upload: Upload, first: Message) -> None:
         lease = routed.lease
         assert lease is not None
-        reply = Reply(routed, lease, is_stored)
+        reply = Reply(routed, lease, self._is_stored, self._hides_usage)
         try:
             await self._send_choice(lease, upload.body)
             routed.sent(lease, time.monotonic())
@@ -185,10 +188,10 @@ class Pick:
             kind, now = message.WhichOneof("kind"), time.monotonic()
             if kind == "response_body":
                 data, is_last = message.response_body.body, message.response_body.end_of_stream
-                reply.on_body(data, now)
+                data = reply.on_body(data, is_last, now)
                 if is_last:
                     reply.end(is_whole=True, now=now)
-                for piece in messages.pieces(kind, data, is_last):
+                for piece in messages.pieces(kind, data, is_last) if data or is_last else ():
                     await stream.write(piece)
             elif kind == "response_headers":
                 headers = messages.read_headers(message.response_headers)

@@ -5,18 +5,27 @@ from kvroute_router.base.faults import Fault, fault_of
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.requests import replies, sse
 from kvroute_router.requests.stream_counts import StreamCounts
+from kvroute_router.requests.usage import without_usage
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
 
-# A reply that is no stream is read for its usage only up to this size.
+# Of a longer reply that is no stream, only the usage at its end is read.
 MAX_READ_BYTES = 2**20
+_USAGE_BYTES = 8192
 
 
 class Reply:
-    """`is_stored`: the engine keeps the response, for later requests to name."""
+    """`is_stored`: the engine keeps the response, for later requests to name.
 
-    def __init__(self, routed: RoutedRequest, lease: Lease, is_stored: bool) -> None:
-        self._routed, self._lease, self._is_stored = routed, lease, is_stored
+    `hides_usage`: we asked for the stream's usage, and the client did not.
+    """
+
+    def __init__(
+        self, routed: RoutedRequest, lease: Lease, is_stored: bool, hides_usage: bool
+    ) -> None:
+        self._routed, self._lease = routed, lease
+        self._is_stored, self._hides_usage = is_stored, hides_usage
+        self._reply_end = b""
         self._status = 0
         self._fault: Fault | None = None
         self._stream: StreamCounts | None = None
@@ -29,18 +38,25 @@ class Reply:
         if status == 200 and content_type.lower().startswith("text/event-stream"):
             self._stream = StreamCounts()
 
-    def on_body(self, data: bytes, now: float) -> None:
+    def on_body(self, data: bytes, is_last: bool, now: float) -> bytes:
+        """Returns what the client is to get now."""
         if (stream := self._stream) is None:
             self._held += data[: MAX_READ_BYTES - len(self._held)]
-            return
+            self._reply_end = (self._reply_end + data[-_USAGE_BYTES:])[-_USAGE_BYTES:]
+            return data
         try:
             events = sse.take_whole_events(self._held, data)
         except EngineFailure:
             # The gateway still delivers it. It only goes uncounted.
-            self._held.clear()
-            return
-        if not events:
-            return
+            events, self._held = bytes(self._held), bytearray()
+            return events if self._hides_usage else data
+        if events:
+            self._count(stream, events, now)
+        if not self._hides_usage:
+            return data
+        return without_usage(events) + (self._held if is_last else b"")
+
+    def _count(self, stream: StreamCounts, events: bytes, now: float) -> None:
         stream.tail.append(events)
         if stream.events:
             stream.events += sse.count(events)
@@ -76,6 +92,8 @@ class Reply:
                 self._fault = Fault.CRASHED
             # Many clients hang up at the end marker, without waiting for the end of the body.
             is_whole = is_whole or ending == "complete"
+        elif len(self._held) == MAX_READ_BYTES:
+            self._routed.usage(self._lease, *replies.counts_at_end(self._reply_end))
         elif is_whole:
             reply = replies.read(bytes(self._held))
             self._routed.usage(self._lease, *reply.update(replies.TokenCounts()))
