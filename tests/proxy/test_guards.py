@@ -106,6 +106,10 @@ async def test_connections_beyond_the_limit_are_refused_until_one_closes(proxy):
     await proxy.start(answer, max_connections=2)
     (_, first), _ = await proxy.connect(), await proxy.connect()
     assert refusal(await proxy.exchange(b"")) == (503, "too_many_connections")
+    reader, writer = await proxy.connect()
+    writer.write(raw_post({**HELLO, "padding": "x" * 3_000_000}))
+    await writer.drain()
+    assert refusal(await reader.read()) == (503, "too_many_connections")
     first.close()
 
     async def served():

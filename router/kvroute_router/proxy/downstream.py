@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
@@ -18,6 +18,7 @@ from kvroute_router.requests.apis import api_of
 
 log = logging.getLogger(__name__)
 
+REFUSED_LINGER_SECONDS = 1.0
 JSON_LINE = b"content-type: application/json\r\n"
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
@@ -30,6 +31,12 @@ def _status_line(status: int) -> bytes:
 
 def _error_lines(error: ApiError) -> bytes:
     return JSON_LINE + "".join(f"{k}: {v}\r\n" for k, v in error.headers.items()).encode()
+
+
+def _last_reply(error: ApiError) -> bytes:
+    body = error.body
+    framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
+    return _status_line(error.status) + _error_lines(error) + framing + body
 
 
 class ClientConnection(web.RequestHandler):
@@ -57,6 +64,10 @@ class ClientConnection(web.RequestHandler):
         self._answering = False
         self._receiving_since: float | None = None
         self._stalled_since: float | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if not self.listener.turns_away(cast(asyncio.Transport, transport)):
+            super().connection_made(transport)
 
     def begin_request(self) -> None:
         """Starts the clock for a request whose head came behind another one."""
@@ -105,9 +116,7 @@ class ClientConnection(web.RequestHandler):
         """Answers a request that no handler has answered, and closes."""
         self.listener.metrics.count_own_error(error.status, error.code)
         if not self.socket.is_closing():
-            body = error.body
-            framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
-            self.socket.write(_status_line(error.status) + _error_lines(error) + framing + body)
+            self.socket.write(_last_reply(error))
         self.force_close()
 
     def data_received(self, data: bytes) -> None:
@@ -164,11 +173,22 @@ class Listener(web.Server):
         assert isinstance(handler, ClientConnection)
         super().connection_made(handler, transport)
         handler.socket = transport
+        self.clients.add(handler)
+
+    def turns_away(self, transport: asyncio.Transport) -> bool:
+        """Answers a new connection if there is no room for it."""
         if len(self.clients) < self._max_connections:
-            self.clients.add(handler)
-        else:
-            message = f"The router already has {self._max_connections} connections."
-            handler.refuse(ApiError(503, "too_many_connections", message, {"retry-after": "1"}))
+            return False
+        message = f"The router already has {self._max_connections} connections."
+        error = ApiError(503, "too_many_connections", message, {"retry-after": "1"})
+        self.metrics.count_own_error(error.status, error.code)
+        # Closing with the request unread would reset the connection, and lose the answer.
+        transport.set_protocol(asyncio.Protocol())
+        transport.write(_last_reply(error))
+        if transport.can_write_eof():
+            transport.write_eof()
+        asyncio.get_running_loop().call_later(REFUSED_LINGER_SECONDS, transport.abort)
+        return True
 
     def connection_lost(
         self, handler: web.RequestHandler, exc: BaseException | None = None
