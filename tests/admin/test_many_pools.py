@@ -209,3 +209,17 @@ async def test_workers_of_several_models_under_one_name_get_a_pool_each():
             body = chat(5, model=model, max_tokens=1)
             async with http.post("/v1/chat/completions", json=body) as reply:
                 assert reply.headers["x-kvroute-worker"][0] == model
+
+
+async def test_a_response_that_the_router_has_forgotten_is_found_in_any_pool(start):
+    pool = await start(routes=[route(0, 1)])
+    url = f"{pool.router.url}/v1/responses"
+    body = {"model": "chat", "input": "hello", "max_output_tokens": 2}
+    async with pool.http.post(url, json=body) as reply:
+        stored = (await reply.json())["id"]
+    await pool.rewrite(routes=[route(1, 0)])
+    later = {**body, "previous_response_id": stored}
+    for method, address, sent in (("GET", f"{url}/{stored}", None), ("POST", url, later)):
+        pool.router.table.pools["v2"].core.responses.expire(float("inf"))
+        async with pool.http.request(method, address, json=sent) as reply:
+            assert (reply.status, reply.headers["x-kvroute-worker"]) == (200, "v2")

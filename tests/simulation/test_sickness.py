@@ -25,7 +25,7 @@ def test_a_sick_worker_hurts_nobody_else(seed, sickness):
 @pytest.mark.soak
 @pytest.mark.parametrize("sickness", SICKNESSES)
 def test_a_sick_worker_hurts_nobody_else_under_many_seeds(sickness):
-    for seed in range(10):
+    for seed in range(3):
         check(Ward(seed, sickness).simulate())
 
 

@@ -61,7 +61,8 @@ class ModelTable:
         backends = self._named(model)
         # Only one pool has a stored response, whatever its weight is by now.
         holder = None if response_id is None else self.holder_of(response_id, now)
-        found = [b for b in backends if b.pool is holder] or [b for b in backends if b.weight != 0]
+        weighted = [b for b in backends if b.weight != 0 or response_id is not None]
+        found = [b for b in backends if b.pool is holder] or weighted
         if not found:
             raise ApiError.of(NO_WORKER)
         return found
