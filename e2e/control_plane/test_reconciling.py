@@ -232,3 +232,25 @@ def test_the_routers_reports_drive_status_and_scaling(kube, namespace, router_st
 
     refused = kube.kubectl("scale", "rmodel/auto", "--replicas=3", "-n", namespace, check=False)
     assert "autoscaling.minReplicas" in refused.stderr
+
+
+@pytest.mark.full
+def test_a_namespaces_editors_and_viewers_have_their_rights(kube, namespace):
+    def may(user, verb, *resource):
+        asked = "auth", "can-i", verb, *resource, f"--as={user}", "-n", namespace
+        return kube.kubectl(*asked, check=False).stdout.strip() == "yes"
+
+    for role in ("view", "edit"):
+        kube.kubectl(
+            "-n",
+            namespace,
+            "create",
+            "rolebinding",
+            role,
+            f"--clusterrole={role}",
+            f"--user={role}",
+        )
+    wait_for(lambda: may("edit", "create", "routedmodels"), "the roles to be aggregated")
+    assert may("edit", "patch", "routedmodels", "--subresource=scale")
+    assert may("view", "list", "modelendpoints")
+    assert not may("view", "create", "routedmodels")

@@ -94,16 +94,3 @@ def test_kubectl_get_shows_a_failing_rollout(model):
     model.change(rollout={"deadlineSeconds": 10})
     model.wait_for_condition("Stalled", "True")
     assert shown("Stalled") and shown("True")
-
-
-def test_a_namespaces_editors_and_viewers_have_their_rights(model):
-    def may(user, verb, *resource):
-        asked = "auth", "can-i", verb, *resource, f"--as={user}", "-n", model.namespace
-        return model.kube.kubectl(*asked, check=False).stdout.strip() == "yes"
-
-    for role in ("view", "edit"):
-        model.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
-    wait_for(lambda: may("edit", "create", "routedmodels"), "the roles to be aggregated")
-    assert may("edit", "patch", "routedmodels", "--subresource=scale")
-    assert may("view", "list", "modelendpoints")
-    assert not may("view", "create", "routedmodels")
