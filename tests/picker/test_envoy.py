@@ -127,7 +127,7 @@ async def test_a_streams_usage_is_counted_and_hidden_from_a_client_that_did_not_
     said = chat_event("Hello", "stop")
     gateway = await start(talk, keys=ApiKeys(b"client tpm=100"))
     key = {"authorization": "Bearer client"}
-    assert (await gateway.post(STREAM, headers=key)).data == said + DONE
+    assert (await gateway.post(HELLO | {"stream": True}, headers=key)).data == said + DONE
     refused = await gateway.post(STREAM, headers=key)
     assert (refused.status, "retry-after" in refused.headers) == (429, True)
 
