@@ -4,6 +4,9 @@ import msgspec
 
 from kvroute_common.wire import Role, WorkerState
 
+# With a `return_chance` below this, most requests are strangers, and a full cache is no fault.
+CONVERSATIONAL_CHANCE = 0.6
+
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     """One worker, over all its ranks. Load is what every router replica has put on it."""
@@ -21,6 +24,8 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     kv_usage: float | None = None
     # Recent hits of this router's requests that no other worker could have served.
     unique_hit_tokens: float = 0.0
+    # Its part of this router's recent requests.
+    traffic_share: float | None = None
     # Those that it serves, and those that its sidecar has yet to load.
     adapters: tuple[str, ...] | None = None
     pending_adapters: tuple[str, ...] = ()
@@ -56,5 +61,12 @@ class PoolStatus(msgspec.Struct, frozen=True, kw_only=True):
     # Failed attempts and refusals since the router started, by who was at fault.
     errors: dict[str, int] = {}
     cache_routing: RoutingHealth = RoutingHealth()
+    # Those of `queued_requests` that wait for cache room.
+    waiting_for_room: int = 0
+    # These three are the whole pool's. The tokens of active conversations over its cache; the
+    # chance that a prompt's token is one that came before; and whether the caches suffice.
+    working_set: float | None = None
+    return_chance: float | None = None
+    cache_room: RoutingHealth | None = None
     # Of its API keys, its keys for engines and its certificate.
     credentials: RoutingHealth | None = None

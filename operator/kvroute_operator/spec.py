@@ -93,6 +93,10 @@ class Autoscaling(Fields, frozen=True):
     target_prefill_busy: Annotated[
         Share, about("The share of its time in which a worker should have prompts to prefill.")
     ] = 0.7
+    target_working_set: Annotated[
+        Annotated[float, Meta(gt=0, le=100)],
+        about("The tokens of active conversations over the cache. Above 1, some turns wait."),
+    ] = 0.9
     target_queued_requests: Annotated[
         Positive, about("Waiting requests per worker above which the pool counts as full.")
     ] = 2

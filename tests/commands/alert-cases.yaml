@@ -11,6 +11,8 @@ tests:
       - {series: 'kvroute_requests_total{namespace="n", model="well", outcome="ok"}', values: 0+900x20}
       - {series: 'kvroute_cache_routing_ok{namespace="n", model="well", reason="Exact"}', values: 1x20}
       - {series: 'kvroute_cache_routing_ok{namespace="n", model="off", reason="EventsOff"}', values: 0x20}
+      - {series: 'kvroute_cache_room_ok{namespace="n", model="well", reason="Enough"}', values: 1x20}
+      - {series: 'kvroute_cache_room_ok{namespace="n", model="tight", reason="Outgrown"}', values: 0x20}
     promql_expr_test:
       - expr: count by (alertname, model) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -18,3 +20,4 @@ tests:
           - {labels: '{alertname="KvrouteNoWorkers", model="stuck"}', value: 1}
           - {labels: '{alertname="KvrouteRequestsFailing", model="stuck"}', value: 1}
           - {labels: '{alertname="KvrouteCacheRoutingDegraded", model="off"}', value: 1}
+          - {labels: '{alertname="KvrouteCacheTooSmall", model="tight"}', value: 1}

@@ -272,3 +272,23 @@ def test_the_simulator_can_import_it_without_kubernetes():
         "assert not {'kopf', 'kubernetes'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    ("caches_needed", "return_chance", "start", "settled"),
+    [(3.9, 0.95, 4, 5), (7.0, 0.95, 4, 8), (3.0, 0.95, 8, 4), (7.0, 0.3, 4, 1)],
+    ids=["before it thrashes", "outgrown", "paused but needed", "strangers"],
+)
+def test_idle_workers_are_sized_by_the_working_set(caches_needed, return_chance, start, settled):
+    policy, history, sizes = Autoscaling(max_replicas=20), History(), [start]
+    for now in range(0, 900, 2):
+        workers = tuple(WorkerStatus(worker=f"w{n}", url="", kv_usage=0) for n in range(sizes[-1]))
+        known = {"workers": workers, "return_chance": return_chance}
+        routers = [
+            PoolStatus(router="old", working_set=caches_needed / len(workers), **known),
+            PoolStatus(router="just started", working_set=0.0, **known),
+        ]
+        replicas, _, history = decide(policy, history, Observation(now, sizes[-1], routers))
+        sizes.append(replicas)
+    assert list(dict.fromkeys(sizes)) == [start, settled]
+    assert sizes[-1] == settled

@@ -211,6 +211,17 @@ def test_one_unhealthy_router_decides_cache_routing_and_silence_is_unknown():
     assert state(reported(cluster), "CacheRouting") == ("False", "WrongTokenizer")
 
 
+def test_caches_that_are_too_small_are_a_condition_with_the_routers_advice():
+    cluster = Cluster().roll_out(*EVERYTHING)
+    enough, outgrown = RoutingHealth(True, "Enough"), RoutingHealth(False, "Outgrown", "add 3")
+    cluster.reports = {f"router-{n}": PoolStatus(router="r", cache_room=enough) for n in (0, 1)}
+    assert state(reported(cluster), "CacheRoom") == ("True", "Enough")
+    cluster.reports["router-1"] = PoolStatus(router="r", cache_room=outgrown)
+    status = reported(cluster)
+    assert state(status, "CacheRoom") == ("False", "Outgrown")
+    assert status.condition("CacheRoom").message == "add 3"
+
+
 def test_a_routers_trouble_with_keys_is_a_condition_from_then_on():
     cluster = Cluster().roll_out(*EVERYTHING)
     tell(cluster, [0], credentials=RoutingHealth(True, "Valid"))

@@ -28,6 +28,13 @@ groups:
         annotations:
           summary: Routing for {{ $labels.model }} rests on guesses ({{ $labels.reason }}).
           description: The RoutedModel's CacheRouting condition names the cause.
+      - alert: KvrouteCacheTooSmall
+        expr: min by (namespace, model, reason) (kvroute_cache_room_ok) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Conversations on {{ $labels.model }} evict each other ({{ $labels.reason }}).
+          description: The RoutedModel's CacheRoom condition says what to add.
       - alert: KvrouteBusDown
         expr: min by (namespace, model) (kvroute_bus_connected) == 0
         for: 5m

@@ -76,4 +76,6 @@ async def examine_router(client: Client, status: PoolStatus) -> list[Finding]:
     health = status.cache_routing
     if not health.ok and health.reason not in _TOKEN_REASONS:
         findings.append(Finding("problem", "routing", health.message))
+    if status.cache_room and not status.cache_room.ok:
+        findings.append(Finding("problem", "cache", status.cache_room.message))
     return findings

@@ -133,6 +133,16 @@ def _cache_routing(seen: Observed, was: Condition | None) -> Condition:
     return Condition("CacheRouting", "True" if worst.ok else "False", worst.reason, message)
 
 
+def _cache_room(seen: Observed) -> list[Condition]:
+    """It appears with the first report, and stands while there is none."""
+    found = [router.cache_room for router in seen.routers if router.cache_room]
+    if not found or not seen.all_routers_asked:
+        return []
+    worst = min(found, key=lambda each: each.ok)
+    message = worst.message or "the caches hold the active conversations"
+    return [Condition("CacheRoom", "True" if worst.ok else "False", worst.reason, message)]
+
+
 def _credentials(seen: Observed, was: Condition | None) -> list[Condition]:
     """It appears with the first problem."""
     for found in (router.credentials for router in seen.routers):
@@ -212,6 +222,7 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
         _ready(seen, old.condition("Ready")),
         *_rollout_conditions(_rolled_out(seen, plan)),
         _cache_routing(seen, old.condition("CacheRouting")),
+        *_cache_room(seen),
         *shared,
     ]
     selector = model.spec.existing.selector if model.spec.existing else model.selector("worker")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvroute_common.status import PoolStatus, WorkerStatus
+from kvroute_common.status import CONVERSATIONAL_CHANCE, PoolStatus, WorkerStatus
 from kvroute_common.wire import Role
 from kvroute_operator.spec import Autoscaling
 
@@ -39,6 +39,18 @@ def pool_workers(routers: Sequence[PoolStatus], role: Role) -> list[WorkerStatus
     return list({each.worker: each for each in ours}.values())
 
 
+def _caches_needed(routers: Sequence[PoolStatus], role: Role) -> float:
+    """Workers' worth of active conversations. A router that has just started knows of fewer."""
+    return max(
+        (
+            (router.working_set or 0) * len(pool_workers([router], role))
+            for router in routers
+            if router.return_chance is None or router.return_chance >= CONVERSATIONAL_CHANCE
+        ),
+        default=0.0,
+    )
+
+
 def measure(policy: Autoscaling, routers: Sequence[PoolStatus], role: Role, now: float) -> Load:
     workers = pool_workers(routers, role)
     prefills, decodes = role != "decode", role != "prefill"
@@ -52,6 +64,7 @@ def measure(policy: Autoscaling, routers: Sequence[PoolStatus], role: Role, now:
         queued_tokens = sum(router.queued_tokens for router in routers)
         queued_tokens += sum(each.queued_prefill_tokens for each in workers)
         work["prefill time"] = busy
+        work["the working set"] = _caches_needed(routers, role) / policy.target_working_set
     if decodes:
         work["KV usage"] = sum(each.kv_usage or 0 for each in workers) / policy.target_kv_usage
     if policy.target_active_requests:

@@ -54,6 +54,8 @@ class Gauges:
             ("in_flight_requests", "Open leases of this router.", status.in_flight_requests),
             ("queued_requests", "Requests held at this router.", status.queued_requests),
             ("queued_tokens", "Prefill held at this router.", status.queued_tokens),
+            ("waiting_for_room", "Requests held for cache room.", status.waiting_for_room),
+            ("working_set", "Tokens of active conversations over the cache.", status.working_set),
             ("router_replicas", "Routers that share their load.", self._other_routers + 1),
             ("bus_connected", "1 while NATS is connected.", self._is_bus_connected),
             ("recent_predicted_hit_rate", "Expected, lately.", status.predicted_hit_rate),
@@ -68,6 +70,12 @@ class Gauges:
             "1 while routing rests on the engines' real caches.",
             ("reason",),
             {(health.reason,): health.ok},
+        )
+        yield _labelled(
+            "cache_room_ok",
+            "1 while the caches hold the active conversations, and all of them are used.",
+            ("reason",),
+            {(room.reason,): room.ok} if (room := status.cache_room) else {},
         )
         yield _labelled(
             "credentials_ok",

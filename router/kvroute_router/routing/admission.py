@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kvroute_common.status import CONVERSATIONAL_CHANCE
 from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.room_line import RoomLine
@@ -65,9 +66,6 @@ class Room(Saturation):
     arriving_requests = 2
     # A large batch shows that requests are small beside the cache, not that misses are dear.
     most_stalled_requests = 10
-    # Waiting helps because it also puts off a conversation's later turns. Where most blocks never
-    # return, requests are strangers who arrive all the same, and a line would only grow.
-    least_return_chance = 0.6
     # A prefill that is both quicker than this and a smaller share of the cache never waits.
     small_seconds = 1.0
     small_share = 1 / 32
@@ -83,7 +81,9 @@ class Room(Saturation):
         per_token, prompt_tokens = self._latency.seconds_per_token, candidates.prompt_tokens
         cache_tokens = self._use.capacity_tokens / len(candidates)
         small = min(self.small_seconds / per_token, self.small_share * cache_tokens)
-        if prompt_tokens <= small or self._use.return_chance < self.least_return_chance:
+        # Waiting helps because it also puts off a conversation's later turns. Strangers arrive all
+        # the same, and a line of them would only grow.
+        if prompt_tokens <= small or self._use.return_chance < CONVERSATIONAL_CHANCE:
             return None
         uncached = candidates.uncached_tokens
         fewest = float(uncached.min())

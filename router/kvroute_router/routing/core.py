@@ -12,6 +12,7 @@ from kvroute_router.routing.admission import Admission, Room, Saturation
 from kvroute_router.routing.blame.judge import Judge
 from kvroute_router.routing.blame.trials import Trials
 from kvroute_router.routing.chooser import Choice, Chooser, Plan
+from kvroute_router.routing.health.cache_room import CacheRoom
 from kvroute_router.routing.health.self_check import SelfCheck
 from kvroute_router.routing.health.traffic import Traffic
 from kvroute_router.routing.policies import Policy
@@ -94,6 +95,7 @@ class RoutingCore:
         self.sessions = Bindings(settings.session_seconds)
         self.responses = Bindings(RESPONSE_LIFETIME_SECONDS)
         self.traffic = Traffic()
+        self.cache_room = CacheRoom(self.cache_use, self.traffic, fleet.loads)
         self.self_check = SelfCheck(self.metrics)
         self.queue = RequestQueue[RoutedRequest](settings.queue_requests, settings.queue_bytes)
         self.admission: Admission = (
@@ -163,7 +165,8 @@ class RoutingCore:
         self.fleet.tick(now)
         self.judge.tick(now)
         self.trials.tick(self.in_flight.loaded_targets, now)
-        self.cache_use.tick(now)
+        if self.cache_use.tick(now):
+            self.cache_room.update(now)
         self._release_for_room(now)
         self.sessions.expire(now)
         self.responses.expire(now)
@@ -315,6 +318,7 @@ class RoutingCore:
         for choice in filter(None, plan):
             self.fleet.loads.values[loads.LAST_DISPATCH, choice.target.slot] = self._dispatch_count
             self.fleet.loads.values[loads.SENT_SINCE_REPORT, choice.target.slot] += 1
+            self.traffic.on_sent_to(choice.target, now)
         routed.begin(plan, now)
 
     def _learn_from(self, request: RouteRequest, plan: Plan, now: float) -> None:

@@ -40,6 +40,10 @@ def pool_status(
         ttft_p90_ms=1000 * ttfts[len(ttfts) * 9 // 10] if ttfts else None,
         errors=dict(core.metrics.error_totals),
         cache_routing=health or RoutingHealth(),
+        working_set=core.cache_use.working_set(),
+        return_chance=core.cache_use.return_chance,
+        waiting_for_room=core.queue.waiting_for_room,
+        cache_room=core.cache_room.health,
     )
 
 
@@ -95,4 +99,5 @@ def worker_statuses(core: RoutingCore, now: float) -> Iterator[WorkerStatus]:
             prefill_busy=sum(busy[target.slot] for target in targets) / max(1, len(targets)),
             kv_usage=sum(usage) / len(usage) if usage else None,
             unique_hit_tokens=sum(traffic.unique_hit_tokens(target, now) for target in targets),
+            traffic_share=sum(traffic.share(target, now) for target in targets),
         )

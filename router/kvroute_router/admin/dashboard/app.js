@@ -23,6 +23,7 @@ const WORKER_COLUMNS = [
   ["Role", (w) => w.role],
   ["State", (w) => verdictOf(w.state === "ready", w.state)],
   ["Index", indexState],
+  ["Traffic", (w) => percent(w.traffic_share)],
   ["Active", (w) => count(w.active_requests)],
   ["Waiting", (w) => count(w.waiting_requests)],
   ["Prefill tokens", (w) => count(w.queued_prefill_tokens)],
@@ -41,12 +42,14 @@ function show({ pool, policy, models, status, workers, timeline }) {
   const health = status.cache_routing;
   byId("pool").textContent = [`pool ${pool}`, `policy ${policy}`, ...models].join(" · ");
   if (!status.ready) showHealth(false, "Not ready", "");
+  else if (health.ok && !status.cache_room.ok) showHealth(false, status.cache_room.reason, status.cache_room.message);
   else showHealth(health.ok, health.ok ? "Cache routing is exact" : health.reason, health.message);
   byId("hit-rate").textContent = percent(status.actual_hit_rate);
   byId("ttft").textContent = duration(status.ttft_mean_ms);
   byId("rate").textContent = status.requests_per_second.toFixed(1);
   byId("in-flight").textContent = count(status.in_flight_requests);
   byId("queued").textContent = count(status.queued_requests);
+  byId("working-set").textContent = percent(status.working_set);
   drawChart(byId("hit-chart"), timeline, { actual: "actual_hit_rate", predicted: "predicted_hit_rate" }, percent, 1);
   drawChart(byId("ttft-chart"), timeline, { mean: "ttft_mean_ms", p90: "ttft_p90_ms" }, duration);
   drawChart(byId("queue-chart"), timeline, { "in flight": "in_flight_requests", queued: "queued_requests" }, count);

@@ -1,6 +1,6 @@
 """This router's recent traffic, for `/status` and the dashboard."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from kvroute_router.base.recent import RecentRatio, RecentSum
 from kvroute_router.workers.worker import Target
@@ -21,12 +21,21 @@ class Traffic:
         self.prefill_tokens_per_request = RecentRatio()
         self._ttfts: deque[tuple[float, float]] = deque(maxlen=TTFT_SAMPLES)
         self._unique_hits: dict[Target, RecentSum] = {}
+        self._requests_by_target: defaultdict[Target, RecentSum] = defaultdict(RecentSum)
 
     def on_dispatch(self, prompt_tokens: int, reusable_tokens: int, now: float) -> None:
         self.requests.add(1, now)
         self.prompt_tokens.add(prompt_tokens, now)
         self.predicted_hit_rate.add(reusable_tokens, prompt_tokens, now)
         self.prefill_tokens_per_request.add(prompt_tokens - reusable_tokens, 1, now)
+
+    def on_sent_to(self, target: Target, now: float) -> None:
+        self._requests_by_target[target].add(1, now)
+
+    def share(self, target: Target, now: float) -> float:
+        """Of recent requests. In a hand-off both sides count, as does each try."""
+        own, whole = self._requests_by_target.get(target), self.requests.value(now)
+        return min(1.0, own.value(now) / whole) if own and whole else 0.0
 
     def on_first_token(self, ttft_seconds: float, now: float) -> None:
         self._ttfts.append((now, ttft_seconds))
@@ -45,3 +54,4 @@ class Traffic:
 
     def forget(self, target: Target) -> None:
         self._unique_hits.pop(target, None)
+        self._requests_by_target.pop(target, None)

@@ -69,9 +69,7 @@ class CacheUse:
         self._surveyed_at: float | None = None
         self._unpriced_marks = 0
         self.capacity_tokens = 0
-        # The tokens of active conversations over `capacity_tokens`, if that is known.
-        self.working_set: float | None = None
-        # That a request's blocks are used again, not counting what others use all the time.
+        # That a block of a request is one that an earlier request had.
         self.return_chance = 0.0
 
     def begin(
@@ -110,15 +108,26 @@ class CacheUse:
                 marks = list(unpack_hashes(use.marks))
                 self._touch(target, marks, use.is_stored, use.is_arrival, now)
 
-    def tick(self, now: float) -> None:
-        """Call a few times a second."""
+    def tick(self, now: float) -> bool:
+        """Call a few times a second. Returns whether it has looked at every cache anew."""
         while self._open and now - next(iter(self._open.values()))[3] >= RETOUCH_SECONDS:
             user, (target, marks, is_stored, _) = self._open.popitem(last=False)
             self._open[user] = (target, marks, is_stored, now)
             self._use(target, marks, is_stored, False, now)
-        if self._surveyed_at is None or now - self._surveyed_at >= SURVEY_SECONDS:
+        if is_due := self._surveyed_at is None or now - self._surveyed_at >= SURVEY_SECONDS:
             self._survey(now)
         self._price(now)
+        return is_due
+
+    def prefilling_targets(self) -> list[Target]:
+        """Those whose caches save prefill. Decode workers count only if there are no others."""
+        ready = [target for target in self._fleet.targets() if target.worker.state == "ready"]
+        return [target for target in ready if target.worker.role != "decode"] or ready
+
+    def working_set(self) -> float | None:
+        """The blocks of active conversations over the pool's cache, if its size is known."""
+        blocks = sum(map(cache_blocks, self.prefilling_targets()))
+        return self._returns.active_marks * self._pool.blocks_per_mark / blocks if blocks else None
 
     def forget(self, target: Target) -> None:
         self._caches.pop(target, None)
@@ -141,7 +150,7 @@ class CacheUse:
     ) -> None:
         before = self._pool.touch(marks, now)
         if is_arrival:
-            self._returns.on_returns([now - at for at in before if at is not None])
+            self._returns.on_request(len(before), [now - at for at in before if at is not None])
         if is_stored and not target.is_removed:
             cache = self._cache(target)
             self._unpriced_marks += cache.touch(marks, now).count(None)
@@ -155,7 +164,7 @@ class CacheUse:
         values[loads.OLDEST_USED_AT, target.slot] = next(iter(cache.used_at.values()), 0.0)
 
     def _survey(self, now: float) -> None:
-        values, by_role = self._fleet.loads.values, {True: [0, 0], False: [0, 0]}
+        values = self._fleet.loads.values
         for target in self._fleet.targets():
             cache, capacity = self._cache(target), cache_blocks(target)
             block_size, copy = target.worker.block_size, target.copy
@@ -166,20 +175,14 @@ class CacheUse:
                 cache.keep_newest(LOST_RATIO * (held + running))
             self._note(target, cache)
             values[loads.REPORTED_FILL, target.slot] = min(1, held / capacity) if capacity else 0
-            if target.worker.state == "ready":
-                totals = by_role[target.worker.role == "decode"]
-                totals[0] += capacity
-                totals[1] += capacity * block_size
-        # Decode workers save no prefill, unless there are no others.
-        blocks, self.capacity_tokens = by_role[False] if by_role[False][0] else by_role[True]
-        if blocks:
+        sizes = [(cache_blocks(each), each.worker.block_size) for each in self.prefilling_targets()]
+        self.capacity_tokens = sum(count * block_size for count, block_size in sizes)
+        if blocks := sum(count for count, _ in sizes):
             self._pool.resize(blocks)
         seconds = 0.0 if self._surveyed_at is None else now - self._surveyed_at
         self._surveyed_at = now
         self._returns.learn(now - np.fromiter(self._pool.used_at.values(), np.float64), seconds)
-        self.return_chance = float(self._returns.chance(np.array([SURVEY_SECONDS]))[0])
-        active_blocks = self._returns.active_marks * self._pool.blocks_per_mark
-        self.working_set = active_blocks / blocks if blocks else None
+        self.return_chance = self._returns.returning_share
 
     def _price(self, now: float) -> None:
         self._unpriced_marks = 0
