@@ -588,6 +588,13 @@ spec:
                         minimum: 0.01
                         maximum: 1
                         default: 0.7
+                      targetWorkingSet:
+                        description: The tokens of active conversations over the cache. Above 1, some
+                          turns wait.
+                        type: number
+                        exclusiveMinimum: 0
+                        maximum: 100
+                        default: 0.9
                       targetQueuedRequests:
                         description: Waiting requests per worker above which the pool counts as full.
                         type: integer
@@ -664,6 +671,13 @@ spec:
                     minimum: 0.01
                     maximum: 1
                     default: 0.7
+                  targetWorkingSet:
+                    description: The tokens of active conversations over the cache. Above 1, some turns
+                      wait.
+                    type: number
+                    exclusiveMinimum: 0
+                    maximum: 100
+                    default: 0.9
                   targetQueuedRequests:
                     description: Waiting requests per worker above which the pool counts as full.
                     type: integer

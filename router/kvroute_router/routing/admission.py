@@ -89,8 +89,9 @@ class Room(Saturation):
         fewest = float(uncached.min())
         if fewest <= max(small, self.warm_share * prompt_tokens):
             return None
-        stalled = np.minimum(
-            candidates.active_requests + self.arriving_requests, self.most_stalled_requests
-        )
-        harm = self.stall_weight * per_token * uncached * candidates.evicted_return_rate * stalled
+        # By its own count, a worker would get prefills just when its sessions are all due back.
+        running = float(candidates.active_requests.mean())
+        stalled = min(running + self.arriving_requests, self.most_stalled_requests)
+        seconds = per_token * (uncached + candidates.attention_tokens)
+        harm = self.stall_weight * seconds * candidates.evicted_return_rate * stalled
         return harm < self._line.allowance(candidates.request, fewest, candidates.now)

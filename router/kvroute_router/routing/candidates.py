@@ -32,15 +32,18 @@ class Candidates:
         self._loads = fleet.loads.values.take(group.slots, axis=1)
         self._likely_blocks: list[tuple[int, bytes, Floats]] = []
         reported_parts, likely_parts, offset = [], [], 0
+        self._has_tiers, self._reached_blocks = False, []
         for layout in group.layouts:
             hashes = request.hashes(layout.block_size, group.adapter)
-            reported, likely = layout.match(fleet.index, fleet.guesses, hashes)
+            reported, likely, reached = layout.match(fleet.index, fleet.guesses, hashes)
             for target, depth in pending.matching(hashes) if pending else ():
                 member = group.position.get(target, -1) - offset
                 if 0 <= member < len(likely) and depth > likely[member]:
                     likely[member] = depth
             offset += len(likely)
             self._likely_blocks.append((layout.block_size, hashes, likely))
+            self._reached_blocks.append(likely if reached is None else np.maximum(reached, likely))
+            self._has_tiers |= reached is not None
             reported_parts.append(reported * layout.block_size)
             likely_parts.append(likely * layout.block_size)
         # The prefix that each engine has reported and still holds on the device.
@@ -51,6 +54,37 @@ class Candidates:
 
     def __len__(self) -> int:
         return len(self.group)
+
+    @property
+    def skipped_tokens(self) -> Floats:
+        """`reusable_tokens` with lower tiers in full: the prefix that need not be computed."""
+        if not self._has_tiers:
+            return self.reusable_tokens
+        sizes = [block_size for block_size, _, _ in self._likely_blocks]
+        return _joined(
+            [each * size for each, size in zip(self._reached_blocks, sizes, strict=True)]
+        )
+
+    @property
+    def tokens_per_pair(self) -> float:
+        """What attending from one token to an earlier one costs, as learned from first tokens."""
+        return self._core.latency.tokens_per_pair
+
+    @property
+    def usual_dearness(self) -> float:
+        """What the pool's average token costs with its attention, as an evicted one will again."""
+        return 1 + self.tokens_per_pair * self._core.latency.usual_depth
+
+    @property
+    def attention_tokens(self) -> Floats:
+        """What attention adds to the prefill of `uncached_tokens`."""
+        return self.tokens_per_pair * (self.prompt_tokens**2 - self.skipped_tokens**2) / 2
+
+    @property
+    def queued_depth(self) -> Floats:
+        """The earlier tokens that each token of dispatched prefill attends to, on average."""
+        tokens = np.maximum(self._figure(loads.PREFILL_TOKENS), 1)
+        return self._figure(loads.PREFILL_PAIRS) / tokens
 
     @property
     def copy_tokens(self) -> Floats:

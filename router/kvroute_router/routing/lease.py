@@ -44,8 +44,12 @@ class Lease:
         # An engine always computes at least the last token.
         uncached = max(1, prompt_tokens - self.reusable_tokens)
         self._prefill_tokens = 0 if phase == "decode" else uncached
+        skipped = int(choice.candidates.skipped_tokens[choice.position])
+        # A batch's prompts do not attend to each other.
+        pairs = max(0, prompt_tokens**2 - skipped**2) // (2 * len(self.request.prompts) or 2)
+        self._pairs = pairs if self._prefill_tokens else 0
         self._context_tokens = prompt_tokens
-        in_flight.charge(target, 1, self._prefill_tokens, prompt_tokens)
+        in_flight.charge(target, 1, self._prefill_tokens, prompt_tokens, self._pairs)
         self.work = latency.add_work(target, self._prefill_tokens, now)
 
         self.pending: PendingBlocks | None = None
@@ -71,7 +75,7 @@ class Lease:
         """Returns whether any was still charged."""
         tokens, self._prefill_tokens = self._prefill_tokens, 0
         if tokens:
-            self._in_flight.charge(self.target, 0, -tokens, 0)
+            self._in_flight.charge(self.target, 0, -tokens, 0, -self._pairs)
             self._latency.begin_stretch(self.target, now)
         return bool(tokens)
 

@@ -78,10 +78,11 @@ class KvPolicy(Policy):
 
     def terms(self, candidates: Candidates) -> Terms:
         slowness, uncached = candidates.slowness, candidates.uncached_tokens
-        copied = candidates.copy_tokens
+        copied, work = candidates.copy_tokens, uncached + candidates.attention_tokens
         # What many conversations share is no reason to choose a worker.
         if candidates.is_due_a_copy:
             uncached, copied = np.full_like(uncached, uncached.min()), np.zeros_like(copied)
+            work = np.full_like(work, work.min())
         eviction = (
             self.eviction_weight * candidates.evicted_return_chance
             + self.fullness_weight * candidates.fullness
@@ -89,17 +90,19 @@ class KvPolicy(Policy):
         # The queue lets the shorter of two requests go first, and only that one delays the other.
         held = np.minimum(candidates.held_prefill_tokens, candidates.held_requests * uncached)
         unseen = self.collision_weight * candidates.unseen_prefill_tokens
-        ahead = candidates.remaining_prefill_tokens + unseen + held
+        dearness = 1 + candidates.tokens_per_pair * candidates.queued_depth
+        ahead = candidates.remaining_prefill_tokens * dearness + unseen + held
         active = candidates.active_requests * slowness
         fair = self.crowded_ratio * active.sum() / len(active) + self.crowded_slack_requests
         crowding = self.crowded_request_tokens * np.maximum(active - fair, 0)
         # Idle workers tie with the fastest of them, so that a quiet pool uses every cache.
         idle_slowness = slowness.min(where=active == 0, initial=np.inf)
+        redone = candidates.usual_dearness
         return {
             "queued_prefill": ahead * slowness,
-            "uncached": uncached * np.where(active, slowness, idle_slowness),
-            "second_copy": self.copy_weight * copied,
-            "eviction": eviction * uncached,
+            "uncached": work * np.where(active, slowness, idle_slowness),
+            "second_copy": self.copy_weight * redone * copied,
+            "eviction": redone * eviction * uncached,
             "active_requests": self.request_tokens * active + crowding,
             "active_context": self.context_weight * candidates.active_context_tokens,
         }

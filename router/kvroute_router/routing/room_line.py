@@ -7,7 +7,7 @@ from kvroute_router.routing.request import RouteRequest
 # A request with at most this share of the first one's prefill does not wait behind it.
 SMALL_SHARE = 1 / 4
 # While the line stands still, its first may do this much more harm each second, so it moves on.
-URGENCY_PER_SECOND = 1 / 30
+URGENCY_PER_SECOND = 1 / 15
 # A prompt that is sent again this soon after it left the line keeps its place.
 PLACE_KEPT_SECONDS = 90.0
 MAX_KEPT_PLACES = 8192

@@ -60,7 +60,9 @@ class RoutedRequest:
         self.prefill = self._take(plan.prefill, "prefill", now) if plan.prefill else None
         if not self.request.is_streaming and self.prefill is None:
             margin = ESTIMATE_MARGIN if lease.pending and lease.expects_report else 1.0
-            estimate = self.core.latency.estimate_seconds(lease.target, lease.work.tokens)
+            estimate = self.core.latency.estimate_seconds(
+                lease.target, lease.work.tokens, lease.work.pairs
+            )
             due_at = lease.work.began_at + margin * estimate
             self._backstop = self.core.timers.at(due_at, partial(self._release_prefill, lease))
         self._on_decision(self)
@@ -281,7 +283,9 @@ class RoutedRequest:
         core, waited = self.core, now - self.request.arrived_at
         ttft = core.metrics.phases[lease.phase].ttft
         if lease.phase != "decode":
-            core.latency.observe(lease.target, lease.work.tokens, now - lease.work.began_at)
+            core.latency.observe(
+                lease.target, lease.work.tokens, now - lease.work.began_at, lease.work.pairs
+            )
         elif self.prefill is not None and self.prefill.prefilled_at is not None:
             core.metrics.kv_transfer.observe(now - self.prefill.prefilled_at)
         if lease.phase == "prefill":

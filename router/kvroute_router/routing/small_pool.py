@@ -22,15 +22,22 @@ def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
     idle = [figures for figures, active in zip(columns, actives, strict=True) if not active]
     idle_slowness = min([figures[loads.SLOWNESS] for figures in idle], default=1.0)
     lacking = candidates.uncached_tokens.tolist()
+    per_pair, square = candidates.tokens_per_pair, candidates.prompt_tokens**2
+    works = [
+        uncached + per_pair * (square - skipped**2) / 2
+        for uncached, skipped in zip(lacking, candidates.skipped_tokens.tolist(), strict=True)
+    ]
     if candidates.is_due_a_copy:
+        works = [min(works)] * len(works)
         lacking, copies = [min(lacking)] * len(lacking), [0.0] * len(lacking)
     else:
         copies = candidates.copy_tokens.tolist()
-    costs = []
-    for figures, active, uncached, unseen, copied in zip(
+    redone, costs = candidates.usual_dearness, []
+    for figures, active, uncached, work, unseen, copied in zip(
         columns,
         actives,
         lacking,
+        works,
         candidates.unseen_prefill_tokens.tolist(),
         copies,
         strict=True,
@@ -39,7 +46,9 @@ def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
         off = abs(now - figures[loads.STRETCH_DUE_AT]) * figures[loads.STRETCH_TOKENS_PER_SECOND]
         left = figures[loads.PREFILL_TOKENS] - max(figures[loads.STRETCH_TOKENS] - off, 0)
         held = min(figures[loads.HELD_TOKENS], figures[loads.HELD_REQUESTS] * uncached)
-        ahead = left + figures[loads.OUTSIDE_PREFILL_TOKENS] + policy.collision_weight * unseen
+        depth = figures[loads.PREFILL_PAIRS] / max(figures[loads.PREFILL_TOKENS], 1)
+        ahead = (left + figures[loads.OUTSIDE_PREFILL_TOKENS]) * (1 + per_pair * depth)
+        ahead += policy.collision_weight * unseen
         crowding = policy.crowded_request_tokens * max(active - fair, 0)
         eviction = (
             policy.eviction_weight * figures[loads.EVICTED_RETURN_CHANCE]
@@ -47,9 +56,8 @@ def kv_costs(policy: KvPolicy, candidates: Candidates) -> list[float]:
         )
         costs.append(
             (ahead + held) * slowness
-            + uncached * (slowness if active else idle_slowness)
-            + policy.copy_weight * copied
-            + eviction * uncached
+            + work * (slowness if active else idle_slowness)
+            + redone * (policy.copy_weight * copied + eviction * uncached)
             + (policy.request_tokens * active + crowding)
             + policy.context_weight * figures[loads.CONTEXT_TOKENS]
         )

@@ -16,8 +16,20 @@ Ints = NDArray[np.intp]
 
 MAX_SUBSETS = 8
 
-# The part of a block's prefill that is saved by loading it from a lower tier.
-TIER_CREDIT = {Tier.HOST: 0.75, Tier.DISK: 0.25}
+# The part of a block's prefill that is saved by loading it from a lower tier, attention
+# apart, which is saved whole. Over PCIe, an 8B model's token loads in 3 µs and is computed in 22.
+TIER_CREDIT = {Tier.HOST: 0.85, Tier.DISK: 0.25}
+
+
+class Match(NamedTuple):
+    """Per member, in blocks."""
+
+    # On the device, by its own report.
+    reported: Floats
+    # What it is likely to reuse, with lower tiers at a discount.
+    likely: Floats
+    # How far its tiers reach together; None if no member has a lower one.
+    reached: Ints | None
 
 
 class _Holders(NamedTuple):
@@ -53,19 +65,17 @@ class Layout:
     def _generation(members: Sequence[Target], age: int) -> _Holders:
         return _holders(members, lambda t: t.history.holders[age] if t.history else None)
 
-    def match(self, index: BlockIndex, guesses: BlockIndex, hashes: bytes) -> tuple[Floats, Floats]:
-        """Per member, in blocks: what it reports on the device, and what it is likely to reuse."""
+    def match(self, index: BlockIndex, guesses: BlockIndex, hashes: bytes) -> Match:
         reported = index.match(hashes)[self._device].astype(np.float64)
         likely = reported.copy()
-        if self._lower_tiers:
-            self._credit_lower_tiers(index, hashes, likely)
+        reached = self._credit_lower_tiers(index, hashes, likely) if self._lower_tiers else None
         if self._histories:
             depths = guesses.match(hashes)
             for positions, holders in self._histories:
                 likely[positions] = np.maximum(likely[positions], depths[holders])
-        return reported, likely
+        return Match(reported, likely, reached)
 
-    def _credit_lower_tiers(self, index: BlockIndex, hashes: bytes, likely: Floats) -> None:
+    def _credit_lower_tiers(self, index: BlockIndex, hashes: bytes, likely: Floats) -> Ints:
         """A lower tier carries on from where the tier above it ends."""
         reached = likely.astype(np.intp)
         for (positions, holders), credit in self._lower_tiers:
@@ -75,6 +85,7 @@ class Layout:
                 further = index.match(hashes[start * HASH_BYTES :])[holders[here]]
                 reached[positions[here]] += further
                 likely[positions[here]] += credit * further
+        return reached
 
 
 class CandidateSet:

@@ -48,7 +48,9 @@ FULLNESS = 24
 # For the blocks that it would evict next: whether they will be used again, and how soon.
 EVICTED_RETURN_CHANCE = 25
 EVICTED_RETURN_RATE = 26
-FIGURE_COUNT = 27
+# The pairs of a new and an earlier token that attention visits in PREFILL_TOKENS.
+PREFILL_PAIRS = 27
+FIGURE_COUNT = 28
 
 BUSY_WINDOW_SECONDS = 10.0
 # An engine's report may be this old, and then still counts requests that have ended.
@@ -88,7 +90,9 @@ class LoadTable:
     def release(self, slot: int) -> None:
         self._free.append(slot)
 
-    def add(self, slot: int, requests: int, prefill_tokens: int, context_tokens: int) -> None:
+    def add(
+        self, slot: int, requests: int, prefill_tokens: int, context_tokens: int, pairs: int
+    ) -> None:
         values = self.values
         if requests:
             active = values[ACTIVE_REQUESTS, slot] = values[ACTIVE_REQUESTS, slot] + requests
@@ -96,6 +100,8 @@ class LoadTable:
                 values[PEAK_REQUESTS, slot] = active
         if prefill_tokens:
             values[PREFILL_TOKENS, slot] += prefill_tokens
+        if pairs:
+            values[PREFILL_PAIRS, slot] += pairs
         if context_tokens:
             values[CONTEXT_TOKENS, slot] += context_tokens
 

@@ -106,6 +106,7 @@ class Target:
     # This router's part of the load.
     own_requests: int = 0
     own_prefill_tokens: int = 0
+    own_prefill_pairs: int = 0
     own_context_tokens: int = 0
 
     @property

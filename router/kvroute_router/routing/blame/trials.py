@@ -166,7 +166,9 @@ class Trials:
 
     def _patience_seconds(self, target: Target, prefill_tokens: float) -> float:
         margin = 2 + prefill_tokens / ATTENTION_TOKENS
-        return QUIET_SECONDS + margin * self._latency.estimate_seconds(target, prefill_tokens)
+        pairs = float(self._fleet.loads.values[loads.PREFILL_PAIRS, target.slot])
+        seconds = self._latency.estimate_seconds(target, prefill_tokens, pairs)
+        return QUIET_SECONDS + margin * seconds
 
     def _look_for_lost_requests(self, now: float) -> None:
         """A worker may hang on some requests and serve the rest."""

@@ -18,12 +18,15 @@ class InFlight:
         # Whether other routers have yet to hear of a change.
         self.has_news = False
 
-    def charge(self, target: Target, requests: int, prefill: int, context: int) -> None:
+    def charge(
+        self, target: Target, requests: int, prefill: int, context: int, pairs: int = 0
+    ) -> None:
         """Negative amounts release."""
         target.own_requests += requests
         target.own_prefill_tokens += prefill
+        target.own_prefill_pairs += pairs
         target.own_context_tokens += context
-        self.table.add(target.slot, requests, prefill, context)
+        self.table.add(target.slot, requests, prefill, context, pairs)
         if requests or prefill:
             self.has_news = True
             self.open_leases += requests

@@ -37,6 +37,7 @@ class SharedLoad(msgspec.Struct, frozen=True, array_like=True):
     requests: Count
     prefill_tokens: Count
     context_tokens: Count
+    prefill_pairs: Count = 0
 
 
 class SharedPending(msgspec.Struct, frozen=True, array_like=True):
@@ -158,7 +159,8 @@ class Replicas:
             table, prefill = self._fleet.loads, new.prefill_tokens - old.prefill_tokens
             was_idle = not table.values[loads.PREFILL_TOKENS, target.slot]
             context = new.context_tokens - old.context_tokens
-            table.add(target.slot, new.requests - old.requests, prefill, context)
+            pairs = new.prefill_pairs - old.prefill_pairs
+            table.add(target.slot, new.requests - old.requests, prefill, context, pairs)
             if prefill > 0:
                 self._core.unseen.on_others_prefill(prefill, now)
             if was_idle or prefill < 0:
@@ -184,6 +186,7 @@ def _shared_load(target: Target) -> SharedLoad:
         target.own_requests,
         target.own_prefill_tokens,
         max(0, target.own_context_tokens),
+        min(target.own_prefill_pairs, 2**53),
     )
 
 
