@@ -103,3 +103,20 @@ async def test_a_request_goes_only_to_the_engine_that_it_was_made_ready_for(dire
     assert (await director.route(pool, prepared.request)).lease.worker.id == "other"
     served = [await route(director, chat(5, seed, model="a")) for seed in range(9)]
     assert {routed.lease.worker.id for routed in served} == {"a0", "a1"}
+
+
+async def test_an_agents_session_stays_on_one_worker_while_its_subagents_spread(director):
+    for number in (1, 2, 3):
+        join(director.table.pools["a"], f"a{number}")
+
+    async def worker_of(seed, headers):
+        body = msgspec.json.encode(chat(10, seed, model="a", stream=True))
+        prepared = await director.prepare(CHAT, body, headers)
+        routed = await director.route(prepared.pool, prepared.request)
+        routed.first_token(time.monotonic())
+        return routed.lease.worker.id
+
+    session = {"x-claude-code-session-id": "s"}
+    assert len({await worker_of(seed, session) for seed in range(4)}) == 1
+    subagents = [{**session, "x-claude-code-agent-id": str(number)} for number in range(3)]
+    assert len({await worker_of(10 + n, each) for n, each in enumerate(subagents)}) == 3

@@ -134,7 +134,7 @@ class Pool:
         return dict(zip(names, getattr(found, figure).tolist(), strict=True))
 
     def described(self, name):
-        return describe_target(self.fleet.loads, self.fleet.target(name, 0))
+        return describe_target(self.core, self.fleet.target(name, 0), self.now)
 
     def metric(self, name, **labels):
         return self.fleet.metrics.registry.get_sample_value(f"kvroute_{name}", labels) or 0

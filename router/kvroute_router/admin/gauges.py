@@ -16,6 +16,7 @@ WORKER_GAUGES = (
     ("worker_waiting_requests", "waiting_requests", "The engine's own queue."),
     ("worker_kv_usage", "kv_usage", "Share of the cache held by running requests."),
     ("worker_cached_blocks", "cached_blocks", "Device blocks in this router's index."),
+    ("worker_traffic_share", "traffic_share", "Its part of this router's recent requests."),
     ("worker_synced", "synced", "1 if the index is known to equal the sidecar's."),
     ("worker_complete", "complete", "1 if the sidecar has seen the engine's whole history."),
     ("worker_slowness", "slowness", "Prefill time as a multiple of the pool's average."),

@@ -173,9 +173,9 @@ class AdminPages:
 
 
 async def _targets(pool: ModelPool) -> list[dict[str, Any]]:
-    fleet = pool.core.fleet
+    fleet, now = pool.core.fleet, time.monotonic()
     targets = sorted(fleet.targets(), key=lambda target: (target.worker.id, target.rank))
-    return await _in_slices(describe_target(fleet.loads, target) for target in targets)
+    return await _in_slices(describe_target(pool.core, target, now) for target in targets)
 
 
 async def _in_slices(items: Iterable[T]) -> list[T]:

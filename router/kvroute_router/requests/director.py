@@ -30,6 +30,7 @@ from kvroute_router.requests.allowed import check_models
 from kvroute_router.requests.keys import Identity, Rates, bad_header, claimed_identity
 from kvroute_router.requests.lengths import check_length
 from kvroute_router.requests.paths import PATHS, Work
+from kvroute_router.requests.sessions import session_of
 from kvroute_router.requests.traits import describe, output_limit
 from kvroute_router.requests.usage import Meter, Usage
 from kvroute_router.routing.backends import BackendChooser, Offer
@@ -221,9 +222,7 @@ class Director:
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:
     sender = key or claimed_identity(headers)
     route.tenant, route.priority = sender.tenant, sender.priority
-    if session := headers.get("x-session-id"):
-        # Two tenants may well both call a session "1".
-        route.session_id = f"{route.tenant}\n{session}" if route.tenant else session
+    route.session_id = session_of(headers, route.tenant)
     if tokens := headers.get("x-kvroute-expected-tokens"):
         if not (tokens.isascii() and tokens.isdigit() and len(tokens) <= 9):
             raise bad_header("x-kvroute-expected-tokens", "a whole number of tokens")

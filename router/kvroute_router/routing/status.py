@@ -47,8 +47,8 @@ def pool_status(
     )
 
 
-def describe_target(table: loads.LoadTable, target: Target) -> dict[str, Any]:
-    worker, figures = target.worker, table.values[:, target.slot].tolist()
+def describe_target(core: RoutingCore, target: Target, now: float) -> dict[str, Any]:
+    worker, figures = target.worker, core.fleet.loads.values[:, target.slot].tolist()
     return {
         "worker": worker.id,
         "dp_rank": target.rank,
@@ -67,6 +67,7 @@ def describe_target(table: loads.LoadTable, target: Target) -> dict[str, Any]:
         "cached_blocks": target.copy.block_count(),
         "host_blocks": target.copy.block_count(Tier.HOST),
         "disk_blocks": target.copy.block_count(Tier.DISK),
+        "traffic_share": round(core.traffic.share(target, now), 4),
         "active_requests": int(figures[loads.ACTIVE_REQUESTS]),
         "queued_prefill_tokens": int(figures[loads.PREFILL_TOKENS]),
         "running_requests": target.load.running_requests or 0,
