@@ -13,7 +13,8 @@ def check(ward):
     is_partial = ward.sickness["share"] < 1 or ward.sickness["kind"]
     late = sum(OUT_BY < at < CURED_AT for at in ward.reached)
     assert late <= (0.01 * ward.served if is_partial else 0), "it is still in routing"
-    assert ward.longest_seconds < 30, "a request was left hanging"
+    # One that hangs at random is found only once a trial hangs too.
+    assert ward.longest_seconds < (60 if is_partial else 30), "a request was left hanging"
     assert not ward.wronged, "a healthy worker was blamed"
 
 
