@@ -43,6 +43,8 @@ class EngineFacts:
     rank_fields: tuple[str, ...] = ()
     # Whether LoRA adapters can be loaded while it runs.
     loads_adapters: bool = True
+    # Whether a request may make it look for an adapter that it does not list.
+    finds_adapters: bool = False
 
     @property
     def pins_ranks(self) -> bool:
@@ -73,6 +75,7 @@ VLLM = EngineFacts(
     ),
     handoff_port=5600,
     rank_header="x-data-parallel-rank",
+    finds_adapters=True,
 )
 SGLANG = EngineFacts(
     "sglang",

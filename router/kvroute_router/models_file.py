@@ -23,7 +23,7 @@ _Entries = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_ENTRIES)]
 _ROUTING = {field.name for field in fields(RoutingSettings)}
 _POOL = {field.name for field in fields(PoolSettings)}
 # These describe one model, so the router's own flags are no default for its pools.
-_NOT_INHERITED = {"models", "adapters", "discover_dns", "discover_prefill_dns"}
+_NOT_INHERITED = {"models", "adapters", "adapters_file", "discover_dns", "discover_prefill_dns"}
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):

@@ -101,6 +101,11 @@ _POOL_OPTIONS = (
         help="Likewise, a LoRA adapter. Repeatable.",
     ),
     click.option(
+        "--adapters-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Likewise, the adapters in the sidecars' file. It is read again as it changes.",
+    ),
+    click.option(
         "--discover-dns",
         metavar="NAME:PORT",
         callback=parse_dns_name,
@@ -117,6 +122,12 @@ _POOL_OPTIONS = (
         type=click.Choice(get_args(Engine)),
         default=DEFAULT_ENGINE,
         help="The kind of the engines that are known only from DNS.",
+    ),
+    click.option(
+        "--sidecar-port",
+        type=PORT,
+        default=0,
+        help="Where their sidecars say whether they are draining. With 0, none is asked.",
     ),
     click.option(
         "--share-load/--no-share-load",

@@ -46,8 +46,10 @@ class Adapters:
 
     @property
     def pending(self) -> tuple[str, ...]:
-        served = set(self.served)
-        return tuple(name for name in self._wanted if name not in served)
+        """Worth waiting for: not those that the engine has refused."""
+        refused = (name for name, failure in self._failures.items() if failure.change.path)
+        settled = {*self.served, *refused}
+        return tuple(name for name in self._wanted if name not in settled)
 
     @property
     def problem(self) -> str:

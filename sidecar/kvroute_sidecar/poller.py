@@ -9,9 +9,9 @@ from pathlib import Path
 
 import aiohttp
 
+from kvroute_common.adapter_file import read_adapters
 from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
 from kvroute_common.errors import UserError
-from kvroute_sidecar.adapter_file import read_adapters
 from kvroute_sidecar.adapters import Change
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from kvroute_common.status import PoolStatus, WorkerStatus
+from kvroute_common.status import PoolStatus, RoutingHealth, WorkerStatus
 from kvroute_operator import kinds
 from kvroute_operator.planning.observed import Observed, Ref
 from kvroute_operator.planning.plan import make_plan
@@ -132,8 +132,16 @@ def test_a_moving_model_keeps_its_routers_until_the_endpoint_has_its_workers():
     assert Ref("Service", "qwen") not in map(Ref.of, cluster.reconcile().manifests)
 
 
+def test_a_model_whose_pool_no_router_runs_is_not_ready():
+    cluster, health = Cluster(), RoutingHealth(False, "PoolNotRunning", "there is no key 'x'")
+    cluster.roll_out("worker", "router", "nats")
+    cluster.reports["router-0"] = PoolStatus(router="", ready=False, cache_routing=health)
+    ready = report(cluster.seen, cluster.plan, Status(), 1, "").condition("Ready")
+    assert (ready.status, ready.message) == ("False", health.message)
+
+
 def templates(cluster):
-    return [cluster.seen.deployment(part)["spec"]["template"] for part in ("worker",)]
+    return [cluster.seen.deployment(part)["spec"]["template"] for part in ("worker", "router")]
 
 
 @pytest.mark.parametrize(

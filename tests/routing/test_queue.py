@@ -83,7 +83,8 @@ def test_an_empty_pool_holds_requests_until_a_worker_wakes_or_time_is_up():
 
 
 def test_requests_for_an_adapter_that_no_worker_has_do_not_hold_up_the_others():
-    pool, blocker = saturated(core={"adapters": ["sql"]}, wake_seconds=100)
+    pool, blocker = saturated()
+    pool.add("loading", state="unhealthy", pending_adapters=("sql",))
     for seed in range(100):
         pool.submit(tokens(64, seed), model="sql")
     pool.submit(tokens(3000))

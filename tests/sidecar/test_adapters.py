@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvroute_sidecar.adapter_file import read_adapters
+from kvroute_common.adapter_file import read_adapters
 from kvroute_sidecar.adapters import NOTICE_SECONDS, RETRY_SECONDS, Adapters, Change
 from kvroute_sidecar.engines.base import Description
 from support.wired import Wired, stored

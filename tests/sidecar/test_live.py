@@ -243,7 +243,7 @@ async def test_a_replaced_adapter_is_believed_cached_only_where_it_is(rig, tmp_p
     await rig.sees(prompt(0), **sql)
     file.write_text("- {name: m, path: v3}")
     beat = await rig.heartbeat(lambda beat: "the adapter m cannot be loaded" in beat.problem)
-    assert (beat.adapters, beat.pending_adapters) == ((), ("m",))
+    assert beat.adapters == beat.pending_adapters == ()
 
 
 async def test_an_engine_that_connects_is_listened_for(rig):

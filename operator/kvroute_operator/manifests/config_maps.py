@@ -39,7 +39,7 @@ def _settings(arguments: Sequence[str]) -> Iterator[tuple[str, str | bool]]:
 def _pool(endpoint: Endpoint, model: Model, files: dict[str, str]) -> Object:
     """Adds the model's chat template to `files`, named by its text so that models share it."""
     spec, ours = model.spec, endpoint.spec.model_volume
-    pool: Object = {}
+    pool: Object = {"adapter": [adapter.name for adapter in spec.adapters]} if spec.adapters else {}
     for key, value in _settings(merged_args(pool_flags(model), spec.router.args)):
         pool[key] = [*pool.get(key, ()), value] if key in _REPEATED_FLAGS else value
     if spec.chat_template:

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from kvroute_operator.engines import IN_POD
 from kvroute_operator.kinds import HTTP_ROUTE, INFERENCE_POOL, SERVICE
 from kvroute_operator.manifests.model import Model, child_name
 from kvroute_operator.manifests.pods import PICKER_PORT
@@ -29,9 +28,12 @@ def gateway_manifests(model: Model) -> list[Object]:
         "selector": model.selector("router"),
         "ports": [{"name": "grpc-ext-proc", "port": PICKER_PORT}],
     }
+    existing = model.spec.existing
     pool = {
-        "selector": {"matchLabels": model.selector("worker")},
-        "targetPorts": [{"number": IN_POD.port}],
+        "selector": {
+            "matchLabels": dict(existing.selector) if existing else model.selector("worker")
+        },
+        "targetPorts": [{"number": model.engine_port}],
         # The picker also checks keys and routes, so no request may pass without it.
         "endpointPickerRef": {
             "name": picker,

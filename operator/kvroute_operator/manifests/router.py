@@ -52,7 +52,6 @@ def _tokenizer(spec: Spec) -> str | None:
 def pool_flags(model: Model) -> engines.Flags:
     """What a router is told of one model: as flags, or in an endpoint's file."""
     spec = model.spec
-    adapters = [("--adapter", adapter.name) for adapter in spec.adapters or ()]
     common: Object = {
         "--pool": model.pool_name,
         "--model": engines.served_name(spec),
@@ -63,9 +62,11 @@ def pool_flags(model: Model) -> engines.Flags:
         "--discover-dns": f"{model.host('worker')}:{model.engine_port}",
         # Always given, so that adding a prefill pool restarts no router.
         "--discover-prefill-dns": f"{model.host('prefill')}:{engines.IN_POD.port}",
+        # For workers that are not heard on the bus, as while a model moves onto an endpoint.
+        "--sidecar-port": spec.existing is None and pods.SIDECAR_PORT,
         "--wake-seconds": _hold_seconds(spec),
     }
-    return [*engines.flags(common), *adapters]
+    return engines.flags(common)
 
 
 def _flags(model: Model, container: pods.Container) -> engines.Flags:
@@ -86,7 +87,8 @@ def _flags(model: Model, container: pods.Container) -> engines.Flags:
             *engines.flags(server),
         ]
     # A router must become ready with no worker: to wake a model, and to roll past a broken one.
-    return [*pool_flags(model), ("--min-workers", "0"), *engines.flags(server)]
+    own = {"--min-workers": 0, "--adapters-file": container.mount_config(model, pods.ADAPTERS_FILE)}
+    return [*pool_flags(model), *engines.flags(own | server)]
 
 
 def _container(model: Model) -> pods.Container:

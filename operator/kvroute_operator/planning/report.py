@@ -13,7 +13,7 @@ from kvroute_operator.planning.fronts import move_awaits
 from kvroute_operator.planning.gateway_report import gateway_conditions
 from kvroute_operator.planning.observed import Observed
 from kvroute_operator.planning.plan import Plan
-from kvroute_operator.planning.problems import Problem, problems
+from kvroute_operator.planning.problems import Problem, pool_problem, problems
 from kvroute_operator.status import Condition, Pods, Scaled, Status
 
 MAX_MESSAGE_LENGTH = 1000
@@ -68,6 +68,8 @@ def _ready(seen: Observed, was: Condition | None) -> Condition:
     if spec.existing and workers.ready:
         # Some of the user's pods may never answer, and that is not ours to wait for.
         short = [part for part in short if part != "worker"]
+    if failure := pool_problem(seen):
+        return Condition("Ready", "False", *failure)
     problem = _problem(seen, short or parts)
     # An endpoint's routers are ready before they have read of a new model.
     is_known = was_ready or not seen.endpoint or seen.all_routers_asked

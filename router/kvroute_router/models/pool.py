@@ -9,6 +9,7 @@ from kvroute_common.bus import Bus
 from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.engines import Dialect, dialect_of
+from kvroute_router.models.adapters import follow_adapters
 from kvroute_router.models.alarm import Alarm
 from kvroute_router.models.bus_link import BusLink
 from kvroute_router.models.discovery import follow_dns
@@ -46,7 +47,7 @@ class ModelPool:
             metrics=metrics,
             models=settings.models,
             adapters=settings.adapters,
-            members=DnsMembers(settings.engine) if is_listed else None,
+            members=DnsMembers(settings.engine, settings.sidecar_port) if is_listed else None,
             model_filter=ModelFilter(settings.models) if settings.mixed_pool else None,
         )
         self.prompts = PromptService(
@@ -96,6 +97,8 @@ class ModelPool:
         yield self.link.share_load()
         yield self.monitor.run()
         yield probe_workers(self.core, self._engine_api_key)
+        if settings.adapters_file:
+            yield follow_adapters(fleet, settings.adapters_file, settings.adapters)
         names = ((settings.discover_dns, False), (settings.discover_prefill_dns, True))
         for name, is_prefill in names:
             if name is not None and fleet.listing is not None:

@@ -24,12 +24,14 @@ class PoolSettings:
     chat_template: Path | None = None
     models: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
+    adapters_file: Path | None = None
     policy: str = "kv"
     min_workers: int = 1
     # The dialect of workers that are known only from DNS.
     engine: Engine = DEFAULT_ENGINE
     discover_dns: DnsName | None = None
     discover_prefill_dns: DnsName | None = None
+    sidecar_port: int = 0
     share_load: bool = True
     # Where one pool name stands for the workers of several models, as in `serve`: that name.
     mixed_pool: str | None = None

@@ -38,6 +38,8 @@ from kvroute_router.workers.worker import Target
 TICK_SECONDS = 0.02
 HOUSEKEEPING_SECONDS = 0.25
 RESPONSE_LIFETIME_SECONDS = 24 * 3600.0
+# How long a request waits for the first worker to load its adapter.
+ADAPTER_WAIT_SECONDS = 30.0
 # Bounds on one pass over the queue, so that a long queue cannot stall the event loop.
 MAX_SCORED_PER_PASS = 32
 MAX_LOOKED_AT_PER_PASS = 512
@@ -141,7 +143,7 @@ class RoutingCore:
         plan = self.chooser.plan(request, self._rng, now)
         # A retry has waited its turn already, and a lookup has nothing to wait for.
         may_wait = not routed.attempts and not request.is_lookup
-        if plan is None and not (may_wait and self.settings.wake_seconds):
+        if plan is None and not (may_wait and self._wake_seconds(request)):
             routed.refuse(refusals.NO_WORKER)
         elif plan is None or (may_wait and self._must_wait(request, plan, now)):
             self._hold(routed, plan, now)
@@ -250,13 +252,17 @@ class RoutingCore:
             not plan.prefiller.has_room or self.admission.must_wait(request, plan, now)
         )
 
+    def _wake_seconds(self, request: RouteRequest) -> float:
+        is_loading = self.fleet.loading(request.model)
+        return max(self.settings.wake_seconds, ADAPTER_WAIT_SECONDS if is_loading else 0.0)
+
     def _hold(self, routed: RoutedRequest, plan: Plan | None, now: float) -> None:
         request, choice = routed.request, plan.prefiller if plan else None
         tokens = max(1, request.prompt_tokens - (choice.reusable_tokens if choice else 0))
         if choice is not None and not choice.has_room:
             self._hold_for_room(routed, choice, tokens, now)
             return
-        patience = self.settings.queue_seconds if plan else self.settings.wake_seconds
+        patience = self.settings.queue_seconds if plan else self._wake_seconds(request)
         entry = QueueEntry(request, routed, now, now + patience, tokens)
         if self._enqueue(entry, refusals.QUEUE_FULL, now):
             self._wait_for(entry, choice.target if choice else None)

@@ -94,6 +94,8 @@ def worker_statuses(core: RoutingCore, now: float) -> Iterator[WorkerStatus]:
             role=worker.role,
             state=worker.state,
             ranks=len(targets),
+            adapters=worker.info.adapters if worker.info.models else None,
+            pending_adapters=worker.info.pending_adapters,
             active_requests=int(sum(active[target.slot] for target in targets)),
             waiting_requests=sum(waiting) if waiting else None,
             queued_prefill_tokens=int(sum(prefill[target.slot] for target in targets)),

@@ -11,8 +11,9 @@ DEPARTED_SECONDS = 60.0
 
 
 class DnsMembers:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, sidecar_port: int = 0) -> None:
         self.engine = engine
+        self._sidecar_port = sidecar_port
         self._hosts: dict[bool, frozenset[str]] = {False: frozenset(), True: frozenset()}
         self._ports = {False: 0, True: 0}
         self._departed_until: dict[str, float] = {}
@@ -40,5 +41,8 @@ class DnsMembers:
             for host in one_family(hosts):
                 name = host_port(host, self._ports[is_prefill])
                 role: Role = "prefill" if is_prefill else main_role
-                stand_ins.append(Heartbeat(name, f"http://{name}", self.engine, (), role=role))
+                url, port = f"http://{name}", self._sidecar_port
+                stand_ins.append(
+                    Heartbeat(name, url, self.engine, (), role=role, sidecar_port=port)
+                )
         return [info for info in stand_ins if info.url not in self._departed_until]

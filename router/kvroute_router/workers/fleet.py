@@ -3,12 +3,13 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
 from kvroute_common import wire
+from kvroute_common.engines import ENGINES
 from kvroute_common.wire import Delta, Engine, Heartbeat, Load, LoadReport, Tier, WorkerState
 from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Metrics
@@ -89,7 +90,14 @@ class Fleet:
             for worker in self.workers.values():
                 self._names.update(dict.fromkeys(worker.info.models, False))
                 self._names.update(dict.fromkeys(worker.info.adapters, True))
+                self._names.update(dict.fromkeys(worker.info.pending_adapters, True))
         return self._names
+
+    def name_adapters(self, adapters: Iterable[str]) -> None:
+        """Replaces those that are known even while no worker serves them."""
+        models = {name: False for name, is_adapter in self._own_names.items() if not is_adapter}
+        self._own_names = models | dict.fromkeys(adapters, True)
+        self._regroup(names_too=True)
 
     def group(self, duty: Duty, model: str | None, engine: Engine | None = None) -> CandidateSet:
         # Names that clients make up share one entry.
@@ -102,7 +110,7 @@ class Fleet:
         """A worker of the engine that most of the model's workers run."""
         model = model if model in self.model_names else None
         if model not in self._spokesmen:
-            able = [worker for worker in self.workers.values() if _serves(worker, model)]
+            able = self._serving(model) or self.loading(model)
             able = [worker for worker in able if worker.reported_state == "ready"] or able
             counts = Counter(worker.engine for worker in able)
             # Ties break alike in every router.
@@ -381,13 +389,21 @@ class Fleet:
         if names_too:
             self._names = None
 
+    def loading(self, model: str | None) -> list[Worker]:
+        """The workers whose sidecars have yet to load this adapter."""
+        return [worker for worker in self.workers.values() if model in worker.info.pending_adapters]
+
+    def _serving(self, model: str | None) -> list[Worker]:
+        """An adapter that no worker has or is loading is left for an engine to find."""
+        workers = self.workers.values()
+        serving = [worker for worker in workers if _serves(worker, model)]
+        if serving or not self.model_names.get(model or "") or self.loading(model):
+            return serving
+        return [worker for worker in workers if ENGINES[worker.engine].finds_adapters]
+
     def _make_group(self, duty: Duty, model: str | None, engine: Engine | None) -> CandidateSet:
         adapter = model if model is not None and self.model_names[model] else None
-        able = [
-            worker
-            for worker in self.workers.values()
-            if worker.reported_state == "ready" and _serves(worker, model) and _does(worker, duty)
-        ]
+        able = [w for w in self._serving(model) if w.reported_state == "ready" and _does(w, duty)]
         able = [worker for worker in able if engine in (None, worker.engine)]
         if duty == "whole":
             able = [worker for worker in able if worker.role != "prefill"] or able

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_sidecar.engines.base import MAX_NAME_LENGTH, MAX_NAMES
-
 MAX_FILE_BYTES = 2**20
+# Within what a heartbeat lists.
+MAX_ADAPTERS = 1000
+MAX_NAME_LENGTH = 512
 
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f]+\Z", max_length=MAX_NAME_LENGTH)]
 
@@ -37,6 +38,6 @@ def _parse(content: bytes) -> dict[str, str]:
     paths = {entry.name: entry.path for entry in entries}
     if len(paths) < len(entries):
         raise ValueError("two adapters have the same name")
-    if len(paths) >= MAX_NAMES:
-        raise ValueError(f"it must list fewer than {MAX_NAMES} adapters")
+    if len(paths) > MAX_ADAPTERS:
+        raise ValueError(f"it lists more than {MAX_ADAPTERS} adapters")
     return paths
