@@ -6,8 +6,6 @@ from kvroute_common.dns import DnsName, listings
 from kvroute_router.workers.dns_members import DnsMembers
 from kvroute_router.workers.fleet import Fleet
 
-__all__ = ["DnsName", "follow_dns"]
-
 
 async def follow_dns(fleet: Fleet, listing: DnsMembers, service: DnsName, is_prefill: bool) -> None:
     """Runs until cancelled."""

@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from kvroute_common.dns import DnsName
 from kvroute_common.engines import DEFAULT_ENGINE
 from kvroute_common.subjects import check_name
 from kvroute_common.wire import Engine
-from kvroute_router.models.discovery import DnsName
 from kvroute_router.routing.settings import RoutingSettings
 
 # The route that takes every name that nothing else does.
