@@ -31,7 +31,6 @@ PUBLIC_MODULES = (
     "kvroute_bench.traces",
     "kvroute_common.bus",
     "kvroute_common.hashing",
-    "kvroute_mocker.core",
     "kvroute_router.index",
     "kvroute_router.prompts",
     "kvroute_router.routing.candidates",
@@ -68,9 +67,14 @@ def metrics(root):
 def python_names(wanted=None):
     """What each public module offers, or those of `wanted`, with its arguments and members."""
 
+    def signature(value):
+        every = inspect.signature(value).parameters.values()
+        by_name = {each.name: [] for each in every if each.kind is each.KEYWORD_ONLY}
+        return by_name | {"in order": [each.name for each in every if each.name not in by_name]}
+
     def arguments(value):
         if inspect.isfunction(value):
-            return list(inspect.signature(value).parameters)
+            return signature(value)
         if not inspect.isclass(value):
             return []
         own = (
@@ -84,7 +88,7 @@ def python_names(wanted=None):
             or value.__name__ == "Candidates"
         ):
             return members
-        return members | {"()": list(inspect.signature(value).parameters)}
+        return members | {"()": signature(value)}
 
     found = {}
     for module in map(import_module, PUBLIC_MODULES):
