@@ -10,6 +10,7 @@ import asyncio
 import sys
 import time
 from collections import OrderedDict, deque
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -31,6 +32,8 @@ class Encoder:
         self._tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json").compile()
         with open(f"{model}/tokenizer.json", "rb") as file:
             tokens = msgspec.json.decode(file.read())["model"]["vocab"]
+        # A conversation sends every message again with each turn.
+        self._tokenized = lru_cache(2048)(self._tokenize)
         self._words = {token[1:]: id_ for token, id_ in tokens.items() if token[0] == WORD_START}
 
     def _text(self, text: str) -> list[int]:
@@ -39,6 +42,9 @@ class Encoder:
                 return [self._words[word] for word in text.split()]
             except KeyError:
                 pass
+        return self._tokenized(text)
+
+    def _tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
 
     def prompt(self, body: dict[str, Any]) -> list[int]:

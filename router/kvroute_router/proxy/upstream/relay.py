@@ -64,7 +64,7 @@ class Relay(Exchange):
     def on_body(self, data: bytes, last: bool) -> None:
         tally = self._tally
         is_plain = self._is_steady and not last and not self.held and data[-2:] == b"\n\n"
-        if is_plain and tally and USAGE_MARK not in data:
+        if is_plain and tally and data.find(USAGE_MARK) < 0:
             self._response.send_more(data)
             self._count(tally, data)
             return
