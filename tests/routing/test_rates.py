@@ -31,7 +31,7 @@ def retry_after(router, rates, tokens, now):
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("rates", [Rates("k", 100, None), Rates("k", None, 100_000)], ids=str)
-@pytest.mark.parametrize("shape", ["bursts", "steady", "one router"])
+@pytest.mark.parametrize("shape", ["bursts", "slow bursts", "steady", "one router"])
 def test_every_minute_uses_about_the_limit(count, rates, shape):
     """Each request turns out to use 1,000 tokens, two seconds after it began."""
     rng, routers, waiting, running, admitted = random.Random(1), replicas(count), [], [], []
@@ -53,7 +53,8 @@ def test_every_minute_uses_about_the_limit(count, rates, shape):
         while running and running[0][0] <= now:
             _, router, deposit = running.pop(0)
             router.settle(deposit, 700, 300, now)
-        tell(routers, now)
+        if shape != "slow bursts" or step % 10 == 0:
+            tell(routers, now)
     assert max(sum(at <= other < at + 58 for other in admitted) for at in admitted) <= 110
     assert len(admitted) >= 190
 

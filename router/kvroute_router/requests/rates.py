@@ -1,7 +1,8 @@
 """What each key has used in the last minute, at this router and at the others.
 
 Use is summed by the second. A router tells the others its own sums, whole and not as increments,
-so a message that is lost or repeated does no harm.
+so a message that is lost or repeated does no harm. Each answers at once with its own, and says
+which message it has heard.
 """
 
 import math
@@ -17,8 +18,8 @@ from kvroute_router.base.errors import ApiError
 from kvroute_router.requests.keys import Rates
 
 WINDOW_SECONDS = 60
-# Other routers may not have heard yet of what was admitted this lately.
-UNHEARD_SECONDS = 0.1
+# How long to wait for a router to answer, before taking it to have admitted nothing.
+ANSWER_SECONDS = 2.0
 HELLO_SECONDS = 2.0
 PEER_TIMEOUT_SECONDS = 3 * HELLO_SECONDS
 RESEND_SECONDS = 10.0
@@ -38,7 +39,23 @@ class _Sum(msgspec.Struct, array_like=True):
 
 class _News(msgspec.Struct):
     router: str
+    number: int
     sums: list[_Sum]
+    # The last message that it has from each other router.
+    heard: dict[str, int]
+
+
+class _Peer(NamedTuple):
+    heard_at: float
+    its_number: int
+    our_number: int
+
+
+class _Unanswered(NamedTuple):
+    admitted_at: float
+    # Of the message that tells of it.
+    number: int
+    tokens: int
 
 
 _decode = msgspec.msgpack.Decoder(_News).decode
@@ -58,8 +75,7 @@ class _Account:
     requests: int = 0
     tokens: int = 0
     next_expiry_at: float = math.inf
-    # When this router lately admitted a request, and its tokens.
-    unheard: deque[tuple[float, int]] = field(default_factory=deque)
+    unanswered: deque[_Unanswered] = field(default_factory=deque)
     mean_output_tokens: float | None = None
 
     def slot(self, key: tuple[str, int], expires_at: float) -> _Slot:
@@ -71,8 +87,6 @@ class _Account:
         self.requests, self.tokens = self.requests + requests, self.tokens + tokens
 
     def expire(self, now: float) -> None:
-        while self.unheard and self.unheard[0][0] <= now - UNHEARD_SECONDS:
-            self.unheard.popleft()
         if now >= self.next_expiry_at:
             live = self.slots = {k: s for k, s in self.slots.items() if s.expires_at > now}
             self.requests = sum(slot.requests for slot in live.values())
@@ -104,13 +118,15 @@ class RateLimits:
     def __init__(self, router_id: str) -> None:
         self._id = router_id
         self._accounts: dict[str, _Account] = {}
-        self._heard_at: dict[str, float] = {}
+        self._peers: dict[str, _Peer] = {}
+        self._number = 0
+        self._owes_answer = False
         self._unsent: set[tuple[str, int]] = set()
         self._resent_at = -math.inf
 
     @property
     def has_news(self) -> bool:
-        return bool(self._unsent) or self._resent_at == -math.inf
+        return bool(self._unsent) or self._owes_answer
 
     def check(self, rates: Rates, prompt_tokens: int, now: float) -> None:
         """Raises ApiError if the request would exceed a limit."""
@@ -131,19 +147,25 @@ class RateLimits:
     ) -> Deposit | None:
         """Raises as `check` does. None means: ask again shortly.
 
-        That is when the limit would be reached if every other router had just admitted as much
-        as this one has, which they cannot have said yet.
+        That is when the limit would be reached if every other router had admitted as much as
+        this one has since they last answered it.
         """
         self.check(rates, prompt_tokens, now)
-        account, peers = self._accounts[rates.account], len(self._heard_at)
-        requests = account.requests + peers * len(account.unheard)
-        tokens = account.tokens + peers * sum(tokens for _, tokens in account.unheard)
+        account, peers = self._accounts[rates.account], len(self._peers)
+        answered = min((peer.our_number for peer in self._peers.values()), default=math.inf)
+        unanswered = account.unanswered
+        while unanswered and (
+            unanswered[0].number <= answered or unanswered[0].admitted_at < now - ANSWER_SECONDS
+        ):
+            unanswered.popleft()
+        requests = account.requests + peers * len(unanswered)
+        tokens = account.tokens + peers * sum(each.tokens for each in unanswered)
         if _exceeded(rates, requests, tokens, prompt_tokens):
             return None
         usual = account.mean_output_tokens
         output = min(most_output_tokens, self.FIRST_OUTPUT_GUESS if usual is None else usual)
         deposit = Deposit(rates.account, math.floor(now), prompt_tokens + round(output))
-        account.unheard.append((now, deposit.tokens))
+        unanswered.append(_Unanswered(now, self._number + 1, deposit.tokens))
         self._add(rates.account, deposit.second, 1, deposit.tokens)
         return deposit
 
@@ -160,7 +182,10 @@ class RateLimits:
 
     def news(self, now: float) -> Iterator[bytes]:
         """The messages for other routers. Call it when `has_news`, and every HELLO_SECONDS."""
-        self._heard_at = {r: t for r, t in self._heard_at.items() if now - t < PEER_TIMEOUT_SECONDS}
+        oldest = now - PEER_TIMEOUT_SECONDS
+        self._peers = {name: peer for name, peer in self._peers.items() if peer.heard_at > oldest}
+        self._number, self._owes_answer = self._number + 1, False
+        heard = {name: peer.its_number for name, peer in self._peers.items()}
         if now - self._resent_at >= RESEND_SECONDS:
             self._resent_at = now
             self._sweep(now)
@@ -169,7 +194,8 @@ class RateLimits:
             if slot := self._account(name, now).slots.get((self._id, second)):
                 sums.append(_Sum(name, second, slot.expires_at - now, slot.requests, slot.tokens))
         for start in range(0, len(sums) or 1, SUMS_PER_MESSAGE):
-            yield msgspec.msgpack.encode(_News(self._id, sums[start : start + SUMS_PER_MESSAGE]))
+            part = sums[start : start + SUMS_PER_MESSAGE]
+            yield msgspec.msgpack.encode(_News(self._id, self._number, part, heard))
 
     def on_news(self, payload: bytes, now: float) -> None:
         try:
@@ -178,10 +204,11 @@ class RateLimits:
             return
         if news.router == self._id:
             return
-        if news.router not in self._heard_at:
+        if news.router not in self._peers:
             # It has just started, or was cut off, and needs to hear everything.
-            self._resent_at = -math.inf
-        self._heard_at[news.router] = now
+            self._resent_at, self._owes_answer = -math.inf, True
+        self._owes_answer |= bool(news.sums)
+        self._peers[news.router] = _Peer(now, news.number, news.heard.get(self._id, 0))
         for each in news.sums:
             if each.account in self._accounts or len(self._accounts) < MAX_ACCOUNTS:
                 account = self._account(each.account, now)

@@ -11,7 +11,7 @@ from kvroute_router.base import bodies
 from kvroute_router.prompts.request import CHAT, COMPLETIONS
 from kvroute_router.requests import replies, sse
 from kvroute_router.requests.keys import Rates
-from kvroute_router.requests.rates import UNHEARD_SECONDS, Deposit, RateLimits
+from kvroute_router.requests.rates import Deposit, RateLimits
 
 KINDS = ("prompt", "cached", "output")
 # Without keys a client names its own tenant. Pairs of tenant and model beyond these are summed.
@@ -20,6 +20,7 @@ OTHERS = "(others)"
 # Inside a string its quotes would be escaped, so only an event with usage has this.
 USAGE_MARK = b'"total_tokens"'
 
+_ASK_AGAIN_SECONDS = 0.025
 _MAX_COUNT = 1 << 40
 # Older TensorRT-LLM would put usage in every event unless told not to.
 _ASK = {"include_usage": True, "continuous_usage_stats": False}
@@ -70,7 +71,7 @@ class Meter:
                 self._rates, prompt_tokens, self._most_output, time.monotonic()
             )
             if self._deposit is None:
-                await asyncio.sleep(UNHEARD_SECONDS / 2)
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
             else:
                 self._usage.changed.set()
 
