@@ -73,6 +73,21 @@ def test_a_reply_reads_the_same_however_it_is_framed_and_cut(reply, points):
     assert read.kept == (framing != "until close")
 
 
+EVENT = b"data: 1\n\n"
+
+
+@given(st.lists(st.lists(st.sampled_from([EVENT, chunk(EVENT), b"\r\n"]), min_size=1)), st.data())
+def test_chunks_that_pass_the_parser_by_are_never_text_that_looks_like_one(chunks, data):
+    parts = [b"".join(pieces) for pieces in [[EVENT], *chunks]]
+    reads = [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"]
+    for pieces, part in zip([[EVENT], *chunks], parts, strict=True):
+        is_cut = data.draw(st.booleans())
+        reads += [b"%x\r\n" % len(part), *pieces, b"\r\n"] if is_cut else [chunk(part)]
+    read = parsing.read_reply([*reads, *[chunk(EVENT)] * 2, chunk(b"")])
+    assert (read.body, read.endings) == (b"".join(parts) + 2 * EVENT, ["whole"])
+    assert read.framed_chunks
+
+
 @given(framed_replies().filter(lambda reply: reply[2] != "until close"), st.integers(1, 200))
 def test_a_truncated_reply_never_looks_whole(reply, missing):
     read = parsing.read_reply([reply[0][:-missing]])

@@ -83,6 +83,7 @@ class Recorder(asyncio.Transport):
     """Stands on all three sides of an engine connection: its socket, its pool and its reader."""
 
     retired = closed = kept = False
+    framed_chunks = 0
 
     def __init__(self):
         self.heads, self.body, self.endings = [], b"", []
@@ -108,6 +109,11 @@ class Recorder(asyncio.Transport):
         self.body += data
         if last:
             self.endings.append("whole")
+
+    def on_chunk(self, chunk):
+        self.on_body(chunk.partition(b"\r\n")[2][:-2], False)
+        self.framed_chunks += 1
+        return True
 
     def fail(self, _):
         self.endings.append("failed")

@@ -265,10 +265,10 @@ class Response:
         if not self._socket.is_closing():
             self._socket.write(data)
 
-    def send_more(self, data: bytes) -> None:
-        """`send` for the middle of a reply, which runs once for every token."""
+    def send_framed(self, chunk: bytes) -> None:
+        """`send` for the middle of a reply, of one whole HTTP chunk."""
         if not self._socket.is_closing():
-            self._socket.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self._socket.write(chunk if self._chunked else chunk.partition(b"\r\n")[2][:-2])
 
     def close(self) -> web.StreamResponse:
         """What the handler returns. A reply that did not end is cut off, for the client to see."""

@@ -36,7 +36,7 @@ def copy(headers: Iterable[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> 
 
 
 def request_id(offered: str | None) -> str:
-    return offered if offered and _is_plain_id(offered) else random.randbytes(16).hex()
+    return offered if offered and _is_plain_id(offered) else f"{random.getrandbits(128):032x}"
 
 
 @lru_cache(maxsize=4096)

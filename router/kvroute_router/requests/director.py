@@ -185,10 +185,11 @@ class Director:
 
     async def route(self, pool: ModelPool, request: RouteRequest) -> RoutedRequest:
         """Waits for a lease, or raises ApiError. If cancelled, it leaves nothing behind."""
-        decided = asyncio.Event()
+        decided = asyncio.get_running_loop().create_future()
 
         def on_decision(routed: RoutedRequest) -> None:
-            decided.set()
+            if not decided.done():
+                decided.set_result(None)
             pool.link.on_choice()
 
         if (meter := request.meter) is not None and meter.has_limits:
@@ -208,7 +209,7 @@ class Director:
         pool.on_submitted(routed)
         pool.core.metrics.routing.observe(time.monotonic() - request.arrived_at)
         try:
-            await decided.wait()
+            await decided
         except asyncio.CancelledError:
             routed.end(Outcome.CANCELLED, time.monotonic())
             raise

@@ -15,7 +15,7 @@ _FEATURES = frozenset(
 )
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # Clients that lose a stream ask again for a whole reply, and put this field first or last.
-_without_stream = re.compile(rb',\s*"stream":\s*(?:true|false)|"stream":\s*(?:true|false),\s*').sub
+_STREAM_FIELD = re.compile(rb',\s*"stream":\s*(?:true|false)|"stream":\s*(?:true|false),\s*')
 _EDGE_BYTES = 256
 
 _kind = lru_cache(maxsize=1024)(Kind)
@@ -43,12 +43,19 @@ def output_limit(body: dict[str, Any]) -> int:
     return 0
 
 
+def _without_stream(edge: bytes) -> bytes:
+    # The pattern is slow to search with, so it starts at the comma before the name.
+    at = edge.find(b'"stream"')
+    found = _STREAM_FIELD.search(edge, max(0, edge.rfind(b",", 0, at))) if at >= 0 else None
+    return edge[: found.start()] + edge[found.end() :] if found else edge
+
+
 def _fingerprint(tenant: str, path: str, raw: bytes) -> int:
     digest = xxh3_64(f"{path}\n{tenant}\n".encode(errors="surrogatepass"))
     if len(raw) <= 2 * _EDGE_BYTES:
-        digest.update(_without_stream(b"", raw))
+        digest.update(_without_stream(raw))
     else:
-        digest.update(_without_stream(b"", raw[:_EDGE_BYTES]))
+        digest.update(_without_stream(raw[:_EDGE_BYTES]))
         digest.update(memoryview(raw)[_EDGE_BYTES:-_EDGE_BYTES])
-        digest.update(_without_stream(b"", raw[-_EDGE_BYTES:]))
+        digest.update(_without_stream(raw[-_EDGE_BYTES:]))
     return digest.intdigest()

@@ -9,7 +9,7 @@ import contextlib
 import ssl
 from collections import deque
 from collections.abc import AsyncIterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -27,6 +27,10 @@ IDLE_SECONDS = 4.0
 MAX_HEAD_BYTES = 64 * 1024
 # Copying this much is cheaper than a write of two buffers.
 _COPIED_BODY_BYTES = 16 * 1024
+# An event's end and then a chunk's. No other part of the framing can end so.
+_EVENT_CHUNK_END = b"\n\n\r\n"
+# The first line of a chunk, by the chunk's whole length.
+_SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(2, 4096)}
 
 
 class StaleConnection(EngineFailure):
@@ -38,6 +42,9 @@ class Reader(Protocol):
         """Header names are in lower case."""
 
     def on_body(self, data: bytes, last: bool) -> None: ...
+
+    def on_chunk(self, chunk: bytes) -> bool:
+        """Offers one whole HTTP chunk that ends an event, still framed. False declines it."""
 
     def fail(self, failure: EngineFailure) -> None: ...
 
@@ -55,13 +62,14 @@ class EngineConnection(asyncio.Protocol):
         self._headers: Headers = []
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
+        self.on_chunk_complete = partial(self._parts.append, b"")
         self._parser = httptools.HttpResponseParser(self)
 
     def send(self, head: bytes, body: bytes, reader: Reader) -> None:
         self._reader = reader
         self._requests += 1
         self._status = self._head_bytes = 0
-        self._in_body = self._ended = self._reusable = False
+        self._in_body = self._ended = self._reusable = self._is_between_chunks = False
         if len(body) <= _COPIED_BODY_BYTES:
             self.transport.write(head + body)
         else:
@@ -79,6 +87,12 @@ class EngineConnection(asyncio.Protocol):
         reader = self._reader
         if reader is None:
             return self.abort()
+        ends_event = data.endswith(_EVENT_CHUNK_END)
+        # Nearly every read of a stream is one token's chunk, which the parser need never see.
+        if ends_event and self._is_between_chunks:
+            line = _SIZE_LINES.get(len(data))
+            if line and data.startswith(line) and reader.on_chunk(data):
+                return None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -87,6 +101,7 @@ class EngineConnection(asyncio.Protocol):
                 return self._fail(EngineGarbled("sent a malformed reply"))
         if not self._in_body and not self._pass_head(reader, len(data)):
             return None
+        self._is_between_chunks = ends_event and self._parts[-1:] == [b""]
         body = b"".join(self._parts)
         self._parts.clear()
         if self._ended:

@@ -122,6 +122,9 @@ class Exchange:
         if status < 300:
             self.routed.accepted(self.lease, time.monotonic())
 
+    def on_chunk(self, chunk: bytes) -> bool:
+        return False
+
     def on_body(self, data: bytes, last: bool) -> None:
         self.held += data
         if not last:

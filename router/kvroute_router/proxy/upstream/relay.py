@@ -36,7 +36,7 @@ class Relay(Exchange):
         self._response = call.response
         self._tally: StreamCounts | None = None
         # From the first token on, and unless the stream may be continued, events are only counted.
-        self._is_steady = False
+        self._steady_tally: StreamCounts | None = None
         self._is_long_reply = False
         self._reply_end = b""
 
@@ -61,12 +61,21 @@ class Relay(Exchange):
         if is_events and status == 200 and b"content-encoding" not in fields:
             self._tally = StreamCounts()
 
+    def on_chunk(self, chunk: bytes) -> bool:
+        """Runs once for every token. Read as events, the framing is lines that mean nothing."""
+        tally = self._steady_tally
+        if tally is None or self.held or chunk.find(USAGE_MARK) >= 0:
+            return False
+        self._response.send_framed(chunk)
+        self._count(tally, chunk)
+        return True
+
     def on_body(self, data: bytes, last: bool) -> None:
         tally = self._tally
-        is_plain = self._is_steady and not last and not self.held and data[-2:] == b"\n\n"
-        if is_plain and tally and data.find(USAGE_MARK) < 0:
-            self._response.send_more(data)
-            self._count(tally, data)
+        is_whole = not last and not self.held and data[-2:] == b"\n\n"
+        if is_whole and self._steady_tally and data.find(USAGE_MARK) < 0:
+            self._response.send(data)
+            self._count(self._steady_tally, data)
             return
         if last:
             # The connection is back in the pool, and no longer this request's to pause or close.
@@ -155,7 +164,7 @@ class Relay(Exchange):
         if tally.events:
             self.routed.first_token(now)
             if call.transcript is None:
-                self._is_steady = True
+                self._steady_tally = tally
                 call.upload.release()
         events, self._opening = self._opening, b""
         return events
