@@ -180,7 +180,7 @@ class RoutedRequest:
     def end(self, outcome: Outcome, now: float) -> None:
         """Once: leaves the queue or frees the leases, and counts the request."""
         if self.entry is not None:
-            self.core.unqueue(self, False, now)
+            self.core.waiting.unqueue(self, False, now)
             self.core.metrics.phases["both"].outcomes[outcome].inc()
         elif self.lease is not None:
             self.end_prefill(Outcome.CANCELLED, now)
@@ -230,7 +230,7 @@ class RoutedRequest:
         else:
             lease.withdraw_blocks()
         if had_prefill:
-            core.release_held(now)
+            core.waiting.release(now)
         self._count(lease, outcome)
 
     def _on_served(self, lease: Lease, now: float) -> None:
@@ -299,7 +299,7 @@ class RoutedRequest:
 
     def _release_prefill(self, lease: Lease, now: float) -> None:
         if lease.release_prefill(now):
-            self.core.release_held(now)
+            self.core.waiting.release(now)
 
 
 def _was_predicted(lease: Lease, cached_tokens: int) -> bool:

@@ -12,6 +12,8 @@ import numpy as np
 MARKS_PER_CACHE = 1024
 # The sample gets finer only when it is this much too coarse, since that leaves gaps for a while.
 COARSEST = 4
+# Up to here a loop is quicker than an array.
+FEW_HASH_BYTES = 512
 
 
 class RecentBlocks:
@@ -39,6 +41,8 @@ class RecentBlocks:
         self._trim(self._limit)
 
     def marks(self, hashes: bytes) -> list[int]:
+        if len(hashes) <= FEW_HASH_BYTES:
+            return [block for block in memoryview(hashes).cast("Q") if block < self._bound]
         blocks = np.frombuffer(hashes, np.uint64)
         marks: list[int] = blocks[blocks < self._bound].tolist()
         return marks
