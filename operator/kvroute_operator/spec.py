@@ -94,7 +94,7 @@ class Autoscaling(Fields, frozen=True):
         Share, about("The share of its time in which a worker should have prompts to prefill.")
     ] = 0.7
     target_working_set: Annotated[
-        Annotated[float, Meta(gt=0, le=100)],
+        Annotated[float, Meta(ge=0.01, le=100)],
         about("The tokens of active conversations over the cache. Above 1, some turns wait."),
     ] = 0.9
     target_queued_requests: Annotated[

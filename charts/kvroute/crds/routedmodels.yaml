@@ -592,7 +592,7 @@ spec:
                         description: The tokens of active conversations over the cache. Above 1, some
                           turns wait.
                         type: number
-                        exclusiveMinimum: 0
+                        minimum: 0.01
                         maximum: 100
                         default: 0.9
                       targetQueuedRequests:
@@ -675,7 +675,7 @@ spec:
                     description: The tokens of active conversations over the cache. Above 1, some turns
                       wait.
                     type: number
-                    exclusiveMinimum: 0
+                    minimum: 0.01
                     maximum: 100
                     default: 0.9
                   targetQueuedRequests:
