@@ -1,5 +1,7 @@
 """What the `kv` policy must achieve, in virtual time, with its defaults."""
 
+import random
+
 import pytest
 
 from kvroute_bench.sim import Pool, Scenario, simulate
@@ -7,6 +9,7 @@ from kvroute_bench.sim.blocks import pooled_lru_hit_rate
 from kvroute_bench.sim.cluster import Cluster
 from kvroute_bench.sim.run import play
 from kvroute_bench.traces import Request, Trace, load_trace
+from kvroute_bench.traces.users import Crowd
 from kvroute_router.routing.policies import POLICIES
 from kvroute_router.routing.settings import RoutingSettings
 
@@ -83,6 +86,30 @@ def test_learning_which_workers_are_slow_lowers_ttft(chat):
         for on in (True, False)
     )
     assert learning.ttft_mean_ms < 0.95 * blind.ttft_mean_ms
+
+
+@pytest.mark.parametrize(("shared_chunks", "per_second"), [(1, 0.5), (59, 0.5), (24, 100)])
+def test_a_shared_system_prompt_costs_no_hits_at_any_rate(shared_chunks, per_second):
+    """The conversations fit in the pool, and in no one worker."""
+    rng = random.Random(1)
+    requests = []
+    for number, chat in enumerate([*range(32), *rng.choices(range(32), k=128)]):
+        chunks = (*range(shared_chunks), *range(1000 * chat + 100, 1000 * chat + 180))
+        requests.append(Request(number / per_second, 512 * len(chunks), 50, chunks))
+    summary = simulate(Trace(requests), Scenario(pool=Pool(4)))
+    assert summary.hit_rate >= 0.96 * pooled_lru_hit_rate(Trace(requests), 4 * 524_288, 512)
+
+
+def test_agents_that_outgrow_the_caches_get_far_more_done_with_admission():
+    trace = load_trace("coding")
+    scenario = Scenario(pool=Pool(2), cache_tokens=2**20, crowd=Crowd(48, 600))
+    held, unheld = (
+        simulate(trace, scenario._replace(routing=RoutingSettings(admission=on)))
+        for on in (True, False)
+    )
+    assert held.failed == 0
+    assert held.turns_per_minute > 1.25 * unheld.turns_per_minute
+    assert held.quick_turns_per_minute > 2 * unheld.quick_turns_per_minute
 
 
 @pytest.mark.soak
