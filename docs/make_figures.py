@@ -34,8 +34,10 @@ def main(trace: str, *headings: str) -> None:
     commands = [command for section in chosen for command in RUN.findall(section)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = pool.map(lambda command: transcript(command, Path(trace).resolve()), commands)
-        results = dict(zip(commands, outputs, strict=True))
-    PAGE.write_text(RUN.sub(lambda run: results.get(run[1], run[0]), PAGE.read_text()))
+        results: dict[str, str] = {}
+        for command, output in zip(commands, outputs, strict=True):
+            results[command] = output
+            PAGE.write_text(RUN.sub(lambda run: results.get(run[1], run[0]), PAGE.read_text()))
 
 
 if __name__ == "__main__":
