@@ -1,11 +1,12 @@
 PYTHON ?= python3
 IMAGE ?= localhost/kvroute:dev
+SGLANG_VERSION ?= 1.0.1
 BIN := .venv/bin
 FLOORS := .cache/floors
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard native/*)
 
-.PHONY: demo test test-floors soak lint format generate image e2e e2e-full e2e-vllm bench figures programs
+.PHONY: demo test test-floors soak lint format generate image e2e e2e-full e2e-vllm e2e-sglang e2e-agents bench figures programs
 
 # DEMO_FLAGS=--exit stops after the comparison.
 demo: .venv/installed
@@ -49,6 +50,15 @@ e2e-full: .venv/dev-installed
 e2e-vllm: .venv/dev-installed programs
 	PYTHON=$(PYTHON) e2e/vllm/install.sh
 	$(BIN)/pytest -s e2e/vllm
+
+# SGLANG_VERSION=0.5.23 runs the other release that we render for.
+e2e-sglang: .venv/dev-installed programs
+	PYTHON=$(PYTHON) e2e/sglang/install.sh $(SGLANG_VERSION)
+	SGLANG_VERSION=$(SGLANG_VERSION) $(BIN)/pytest -s e2e/sglang
+
+e2e-agents: .venv/dev-installed programs
+	PYTHON=$(PYTHON) e2e/vllm/install.sh
+	e2e/agents/run.sh
 
 # TRACE names a Mooncake-format trace, and BENCH picks groups of rows.
 bench: .venv/dev-installed programs

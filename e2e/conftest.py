@@ -6,6 +6,8 @@ import pytest
 from harness.kube import Kube
 from support.processes import Processes
 
+pytest.register_assert_rewrite("harness.engine_checks")
+
 
 @pytest.fixture(scope="session")
 def kube(tmp_path_factory):

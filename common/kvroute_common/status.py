@@ -60,6 +60,8 @@ class PoolStatus(msgspec.Struct, frozen=True, kw_only=True):
     ttft_p90_ms: float | None = None
     # Failed attempts and refusals since the router started, by who was at fault.
     errors: dict[str, int] = {}
+    # The share of requests that are matched in each way: router, engine, chain and load.
+    matched_by: dict[str, float] = {}
     cache_routing: RoutingHealth = RoutingHealth()
     # Those of `queued_requests` that wait for cache room.
     waiting_for_room: int = 0

@@ -8,17 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvroute_router.base.prompt import MEDIA_TOKENS, PromptError
+from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import load_encoder
 from kvroute_router.prompts.template import ChatTemplate
+from support.agent_cases import ALL_CASES
 from support.prompt_cases import (
     ASK,
-    CASES,
     CHAT,
     COMPLETIONS,
     MESSAGES,
     RESPONSES,
     SYSTEM,
     TOOL,
+    TOOLS_TEMPLATE,
     said,
     texts,
     unpack,
@@ -56,7 +58,7 @@ def test_each_engine_joins_text_parts_its_own_way(with_template, engine, joined)
     [
         ("vllm", ["name", "description", "parameters", "strict"]),
         ("sglang", ["strict", "name", "description", "parameters"]),
-        ("trtllm", ["name", "description", "parameters"]),
+        ("trtllm", ["name", "description", "parameters", "strict"]),
     ],
 )
 def test_each_engine_rebuilds_tools_its_own_way(with_template, engine, keys):
@@ -205,6 +207,36 @@ def test_late_system_messages_move_to_the_front_if_the_template_insists(with_tem
     )
 
 
+@pytest.mark.parametrize("needs", ["{{ '' + eos_token }}", "{{ strftime_now('') }}"])
+@pytest.mark.parametrize(
+    ("engine", "version", "shown"),
+    [
+        ("vllm", "", "[system:AB][user:q][assistant:a][user:r]"),
+        ("sglang", "0.5.23", "[system:A\nB][user:q][assistant:a][user:r]"),
+        ("sglang", "1.0.1", "[system:A][user:q][assistant:a][user:<system>B</system>][user:r]"),
+        ("trtllm", "", "[system:A][user:q][assistant:a][system:B][user:r]"),
+    ],
+)
+def test_engines_try_a_late_system_message_without_tokens_or_helpers(
+    model_folder, needs, engine, version, shown
+):
+    files = {"chat_template.jinja": needs + STRINGS, "tokenizer_config.json": {"eos_token": ""}}
+    turns = [said("user", "q"), said("assistant", "a"), said("system", "B"), said("user", "r")]
+    encoder, body = load_encoder(model_folder(files)), {"system": "A", "messages": turns}
+    assert text_of(encoder, body, dialect_of(engine, version), MESSAGES) == shown
+
+
+def test_trtllm_converts_messages_its_own_way(with_template):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "no", "is_error": True}
+    body = {
+        "system": texts("x-anthropic-billing-header: a=1;", "A", "B"),
+        "messages": [said("user", [*texts("q"), result])],
+    }
+    assert text_of(with_template(STRINGS), body, "trtllm", MESSAGES) == (
+        "[system:A\n\nB][user:q][tool:Tool execution failed: no]"
+    )
+
+
 @pytest.mark.parametrize(
     "fields", [{"chat_template": "{{ 1 }}"}, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}]
 )
@@ -242,12 +274,31 @@ def test_an_error_never_quotes_the_request(with_template):
     assert SYSTEM["content"] not in str(caught.value)
 
 
-def test_chats_that_vllm_renders_in_code_are_left_to_it(model_folder):
-    files = {"chat_template.jinja": STRINGS, "config.json": {"model_type": "gpt_oss"}}
-    encoder = load_encoder(model_folder(files))
-    assert reason_of(encoder, {"messages": [ASK]}) == "unsupported"
-    assert text_of(encoder, {"messages": [said("user", "a")]}, "sglang") == "[user:a]"
-    assert text_of(encoder, {"prompt": "a"}, path=COMPLETIONS) == "a"
+@pytest.mark.parametrize(
+    ("engine", "path", "is_left"),
+    [
+        ("vllm", CHAT, True),
+        ("trtllm", CHAT, True),
+        ("sglang", CHAT, False),
+        ("sglang", RESPONSES, True),
+    ],
+)
+def test_gpt_oss_is_left_to_the_engine_whatever_the_template(model_folder, engine, path, is_left):
+    encoder = load_encoder(model_folder({"config.json": {"model_type": "gpt_oss"}}), TOOLS_TEMPLATE)
+    body = {"messages": [ASK], "input": "a"}
+    if is_left:
+        assert reason_of(encoder, body, engine, path) == "unsupported"
+    else:
+        assert ASK["content"] in text_of(encoder, body, engine, path)
+    assert text_of(encoder, {"prompt": "a"}, engine, COMPLETIONS) == "a"
+
+
+def test_another_model_that_vllm_renders_in_code_may_be_given_a_template(model_folder):
+    folder = model_folder(
+        {"chat_template.jinja": STRINGS, "config.json": {"model_type": "inkling"}}
+    )
+    assert reason_of(load_encoder(folder), {"messages": [ASK]}) == "unsupported"
+    assert ASK["content"] in text_of(load_encoder(folder, TOOLS_TEMPLATE), {"messages": [ASK]})
 
 
 @pytest.mark.parametrize(
@@ -267,7 +318,7 @@ def places(value):
 
 @settings(max_examples=600)
 @given(
-    st.sampled_from(list(CASES.values())),
+    st.sampled_from(list(ALL_CASES.values())),
     st.sampled_from(ENGINES),
     st.sampled_from([None, True, -1, 0.5, 2**70, "", "x", [], [None], [[]], {}, {"type": "text"}]),
     st.data(),

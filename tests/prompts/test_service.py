@@ -14,6 +14,7 @@ from kvroute_common.errors import UserError
 from kvroute_router.base.prompt import PromptError
 from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder, load_encoder, service
+from kvroute_router.prompts.matcher import Job, Matcher
 from kvroute_router.prompts.model_files import HubUnreachableError, read_model_files
 from kvroute_router.prompts.service import PromptService
 from support.processes import free_port
@@ -75,14 +76,23 @@ async def start():
         yield start_service
 
 
-async def ask(prompts, body=BODY, path=CHAT, authorization=None):
-    return await prompts.prompts(path, body, json.dumps(body).encode(), VLLM, authorization)
+async def matched(prompts, body=BODY, path=CHAT, authorization=None):
+    return await Matcher(prompts).match(
+        Job(path, body, json.dumps(body).encode(), VLLM, authorization)
+    )
+
+
+async def ask(*arguments, **options):
+    match = await matched(*arguments, **options)
+    assert match.reason is None
+    return match.prompts
 
 
 async def reason_of(*arguments, **options):
-    with pytest.raises(PromptError) as caught:
-        await ask(*arguments, **options)
-    return caught.value.reason
+    try:
+        return (await matched(*arguments, **options)).reason
+    except PromptError as error:
+        return error.reason
 
 
 async def test_with_a_tokenizer_no_engine_is_asked(start, encoder):
@@ -108,7 +118,7 @@ async def test_engines_give_the_ids_that_vllm_ran(start, smol_with_tools, render
     for row in rows:
         (prompt,) = await ask(prompts, row["request"], row["path"])
         assert unpack(prompt.tokens) == row["prompt_token_ids"], row["name"]
-    assert len(engine.calls) == len(rows) + (not renders)
+    assert len(engine.calls) == len(rows) + (0 if renders else len({row["path"] for row in rows}))
 
 
 async def test_calls_are_spread_over_the_engines_and_pass_a_dead_one(start, encoder):
@@ -122,8 +132,7 @@ async def test_calls_are_spread_over_the_engines_and_pass_a_dead_one(start, enco
 async def test_engines_get_the_clients_credentials_unless_the_router_has_a_key(start, encoder):
     prompts = await start(Engine(encoder, key="secret"))
     assert await ask(prompts, authorization="Bearer secret")
-    with pytest.raises(PromptError, match="API key"):
-        await ask(prompts, authorization="Bearer wrong")
+    assert await reason_of(prompts, authorization="Bearer wrong") == "engine"
     prompts = await start(Engine(encoder, key="secret"), key="secret")
     assert await ask(prompts, authorization="Bearer for-the-router")
 
@@ -144,7 +153,7 @@ async def test_an_engine_that_gives_no_ids_is_blamed(start, encoder, reply):
     assert "/elsewhere" not in dict(engine.calls)
 
 
-async def test_media_are_never_sent_to_be_tokenized(start, encoder):
+async def test_media_are_not_sent_to_an_engine_whose_sidecar_cannot_name_them(start, encoder):
     engine = Engine(encoder, renders=True)
     picture = said("user", [{"type": "image_url", "image_url": {"url": "data:,picture"}}])
     (prompt,) = await ask(await start(engine), {"messages": [SYSTEM, picture]})

@@ -3,20 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from zlib import crc32
-
-import msgspec
 
 from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
 from kvroute_mocker.adapters import Adapter
 from kvroute_mocker.api.call import COMPLETIONS, EMBEDDINGS, Call
 from kvroute_mocker.core import Handoff
 from kvroute_mocker.dialects.base import Dialect, Export
-from kvroute_mocker.errors import ApiError, Json
+from kvroute_mocker.errors import ApiError
 from kvroute_mocker.generation import Generation
 from kvroute_mocker.text import Answer, Writer
 from kvroute_mocker.transfer import Offer, Source, failed
-from kvroute_router.base.prompt import PromptError
+from kvroute_router.base.prompt import Prompt, PromptError, matched_by
+from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder
 
 COMPLETIONS_DEFAULT_TOKENS = 16
@@ -33,6 +31,7 @@ class Runner:
         self._config = dialect.config
         self._driver = dialect.driver
         self._encoder = encoder
+        self._renderer = dialect_of(dialect.config.engine, dialect.version)
         self._writer = Writer(encoder)
 
     async def tokenize(self, call: Call) -> list[bytes]:
@@ -105,10 +104,10 @@ class Runner:
                 # The router only counts an embedding's tokens, while an engine runs them.
                 path, body = COMPLETIONS, {"prompt": body["input"]}
             try:
-                encoded = self._encoder.encode(path, body, self._config.engine)
+                encoded = self._encoder.encode(path, body, self._renderer)
             except PromptError as error:
                 raise ApiError(400, str(error)) from error
-            prompts = [self._fill_media(p.tokens, p.length, call.body) for p in encoded]
+            prompts = [self._in_full(prompt) for prompt in encoded]
         if not prompts or not all(prompts):
             raise ApiError(400, "The prompt cannot be empty.")
         for prompt in prompts:
@@ -116,13 +115,12 @@ class Runner:
                 raise ApiError(400, f"Token id {largest} is out of vocabulary")
         return prompts
 
-    def _fill_media(self, tokens: bytes, length: int, body: Json) -> bytes:
-        """From the first image on, stands in tokens that only the same messages will share."""
-        missing = length - len(tokens) // TOKEN_BYTES
-        if missing <= 0:
-            return tokens
-        content = msgspec.json.encode(body.get("messages") or body.get("input"))
-        return tokens + pack_tokens([crc32(content) % self._encoder.vocab_size]) * missing
+    def _in_full(self, prompt: Prompt) -> bytes:
+        """An image becomes tokens of the vocabulary that only the same image will share."""
+        if prompt.exact:
+            return prompt.tokens
+        size = self._encoder.vocab_size
+        return pack_tokens([token % size for token in memoryview(matched_by(prompt)).cast("I")])
 
     def _write(
         self,

@@ -82,7 +82,7 @@ class Tokens:
         }
         prompts = await self._runner.tokenize(call)
         rendered = [{**shared, "token_ids": _unpack(prompt)} for prompt in prompts]
-        return json_response(rendered[0] if call.path == CHAT else rendered)
+        return json_response(rendered if call.path == COMPLETIONS else rendered[0])
 
 
 def _unpack(tokens: bytes) -> list[int]:

@@ -60,6 +60,7 @@ def local_host(call: Call) -> str:
 
 
 class Dialect(Observer, ABC):
+    version: ClassVar[str]
     null_fields: ClassVar[Mapping[str, NullFields]]
     signature: ClassVar[Json] = {}
     stop_string_field = "stop_reason"

@@ -10,7 +10,7 @@ from prometheus_client.metrics_core import Metric
 
 from kvroute_common.wire import Tier
 from kvroute_mocker.adapters import Adapter
-from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
+from kvroute_mocker.api.call import CHAT, COMPLETIONS, RESPONSES, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import SGLANG_BOOTSTRAP_PORT, MockerConfig
 from kvroute_mocker.core import Stored
@@ -43,8 +43,10 @@ class _Fields(msgspec.Struct):
 
 
 def _fields(call: Call) -> _Fields:
-    # The other routes' schemas do not have these fields, and drop them.
-    return convert(call.body, _Fields) if call.path in (CHAT, COMPLETIONS) else _Fields()
+    if call.path in (CHAT, COMPLETIONS):
+        return convert(call.body, _Fields)
+    # The other routes' schemas have only the fields for ranks and hand-offs.
+    return convert(call.body | {"input_ids": None, "lora_path": None}, _Fields)
 
 
 def _tcp_port(address: str | None) -> int | None:
@@ -52,6 +54,7 @@ def _tcp_port(address: str | None) -> int | None:
 
 
 class Sglang(Dialect):
+    version = VERSION
     media: ClassVar = {Tier.DEVICE: "GPU", Tier.HOST: "CPU_PINNED"}
     null_fields: ClassVar = {
         CHAT: NullFields(
@@ -103,6 +106,8 @@ class Sglang(Dialect):
 
     def adapter(self, call: Call) -> Adapter | None:
         """Any model name is served. An adapter is named as `model:adapter`, or in `lora_path`."""
+        if call.path == RESPONSES:
+            return None
         _, _, name = (call.options.model or "").removeprefix(self.config.model).partition(":")
         return self.known_adapter(name or _fields(call).lora_path)
 

@@ -88,6 +88,7 @@ class DrainedBuffer:
 
 
 class Trtllm(Dialect):
+    version = VERSION
     null_fields: ClassVar = {
         path: NullFields(
             whole=nulls("prompt_token_ids"),

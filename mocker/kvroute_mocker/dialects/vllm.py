@@ -11,7 +11,7 @@ from prometheus_client.metrics_core import Metric
 
 from kvroute_common.wire import Tier
 from kvroute_mocker.adapters import Adapter
-from kvroute_mocker.api.call import CHAT, COMPLETIONS, Call
+from kvroute_mocker.api.call import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Call
 from kvroute_mocker.api.replies import constant, json_response
 from kvroute_mocker.config import MockerConfig
 from kvroute_mocker.core import Handoff, Removed, Stored
@@ -53,6 +53,7 @@ def _transfer_params(call: Call) -> _TransferParams:
 
 
 class Vllm(Dialect):
+    version = VERSION
     null_fields: ClassVar = {
         CHAT: NullFields(
             whole=_WHOLE | nulls("prompt_logprobs prompt_token_ids prompt_text"),
@@ -70,7 +71,7 @@ class Vllm(Dialect):
     }
     signature: ClassVar = FINGERPRINT
     tokenize_paths = ("/tokenize",)
-    render_paths = (f"{CHAT}/render", f"{COMPLETIONS}/render")
+    render_paths = tuple(f"{path}/render" for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES))
     score_paths: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("/score", "/v1/score"), "scores"),
         **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), "ranking"),

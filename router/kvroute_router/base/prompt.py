@@ -1,6 +1,9 @@
 """What tokenizing a request gives: its prompts, or the reason why not."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from kvroute_common.hashing import TOKEN_BYTES
 
 # invalid_request: the body has a shape that engines refuse too.
 # unsupported: only an engine can tell the tokens, as when the request brings its own template.
@@ -18,7 +21,7 @@ MEDIA_TOKENS = 512
 
 
 class Prompt(NamedTuple):
-    # Packed u32: the prefix that can be matched, which ends before any image or audio.
+    # Packed u32: the prefix that is known, which ends before any part that is not.
     tokens: bytes
     # The whole prompt in tokens.
     length: int
@@ -32,3 +35,29 @@ class PromptError(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+class Gap(NamedTuple):
+    """A part that we cannot render, such as an image, and the tokens from there to the next."""
+
+    part: dict[str, Any]
+    stand_ins: bytes
+    tokens_after: bytes
+
+
+class ChainedPrompt(Prompt):
+    """Its `tokens` stop early. For the rest it has stand-ins, which no engine's events name."""
+
+    stand_ins = b""
+    gaps: Sequence[Gap] = ()
+
+    @classmethod
+    def of(cls, tokens: bytes, stand_ins: bytes, gaps: Sequence[Gap] = ()) -> Self:
+        prompt = cls(tokens, (len(tokens) + len(stand_ins)) // TOKEN_BYTES, False)
+        prompt.stand_ins, prompt.gaps = stand_ins, gaps
+        return prompt
+
+
+def matched_by(prompt: Prompt) -> bytes:
+    """What a prompt's blocks are hashed from."""
+    return prompt.tokens + prompt.stand_ins if isinstance(prompt, ChainedPrompt) else prompt.tokens

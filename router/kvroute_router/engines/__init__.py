@@ -1,15 +1,23 @@
 """Each engine as the router sees it."""
 
-from kvroute_common.wire import Engine
+from functools import lru_cache
+
+from kvroute_common.wire import MEDIA_HASHES, Engine, Heartbeat
 from kvroute_router.engines.dialect import Dialect
 from kvroute_router.engines.sglang import Sglang
 from kvroute_router.engines.trtllm import Trtllm
 from kvroute_router.engines.vllm import Vllm
 
-__all__ = ["Dialect", "dialect_of"]
+__all__ = ["Dialect", "dialect_for", "dialect_of"]
 
-_DIALECTS = {dialect.facts.name: dialect for dialect in (Vllm(), Sglang(), Trtllm())}
+_CLASSES = {dialect.facts.name: dialect for dialect in (Vllm, Sglang, Trtllm)}
 
 
-def dialect_of(engine: Engine) -> Dialect:
-    return _DIALECTS[engine]
+@lru_cache(maxsize=64)
+def dialect_of(engine: Engine, version: str = "", names_media: bool = False) -> Dialect:
+    """With no version, prompts are rendered as the newest release does it."""
+    return _CLASSES[engine](version, names_media)
+
+
+def dialect_for(worker: Heartbeat) -> Dialect:
+    return dialect_of(worker.engine, worker.engine_version, worker.hash_scheme >= MEDIA_HASHES)

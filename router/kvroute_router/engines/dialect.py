@@ -1,8 +1,9 @@
 """What every engine's class offers, and the rules that most of them share."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -10,13 +11,19 @@ from kvroute_common.engines import EngineFacts
 from kvroute_common.wire import MALFORMED
 from kvroute_router.base.bodies import REMOVE
 from kvroute_router.base.errors import ApiError, EngineGarbled
+from kvroute_router.engines import salts
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.request import CHAT, COMPLETIONS, is_batch
 
 # For `bodies.edit`.
 Changes = dict[str, Any]
+# A version's numbers, such as (0, 35, 0).
+Release = tuple[int, ...]
 _Reply = TypeVar("_Reply")
+
+_NEWEST: Release = (2**31,)
+_VERSION = re.compile(r"v?(\d+)\.(\d+)\.(\d+)", re.ASCII)
 
 NOT_STREAMED: Changes = {"stream": False, "stream_options": REMOVE}
 
@@ -30,6 +37,8 @@ _TRANSFER_FIELDS = (
 class Edit(NamedTuple):
     # The model or adapter that the engine will run.
     model: str | None
+    # The salt that its blocks will have.
+    salt: str | None
     changes: Changes
 
 
@@ -42,10 +51,36 @@ class PrefillSide(NamedTuple):
 
 class Dialect(Renderer):
     facts: ClassVar[EngineFacts]
+    # Whether a chat's last message can be left open, to continue a broken stream.
+    continues_chats = True
 
-    def edit_request(self, path: str, body: Json, is_adapter: Mapping[str, bool]) -> Edit:
+    def __init__(self, version: str = "", names_media: bool = False) -> None:
+        found = _VERSION.match(version)
+        numbers = tuple(map(int, found.groups())) if found else ()
+        # A build from source may call itself 0.0.0.
+        self.is_release_known = any(numbers)
+        self.release = numbers if self.is_release_known else _NEWEST
+        self.names_media = names_media and self.has_render_routes
+
+    def edit_request(
+        self, path: str, body: Json, is_adapter: Mapping[str, bool], key_salt: str = ""
+    ) -> Edit:
         """`is_adapter` has every name that the pool serves. Raises ApiError."""
-        return Edit(body.get("model") or None, {})
+        salt = salts.combined(key_salt, salts.checked(body.get("cache_salt"), "cache_salt"))
+        changes = {"cache_salt": salt} if key_salt else {}
+        return Edit(body.get("model") or None, salt or None, changes)
+
+    def check_salt(self, path: str, model_type: str = "") -> None:
+        """Raises ApiError if the engine would not keep a salted request's cache apart."""
+
+    def refusal(self, what: Literal["cache_salt", "adapter"], path: str, cause: str) -> ApiError:
+        thing = "an adapter" if what == "adapter" else "a cache salt, its own or its key's,"
+        message = f"A request with {thing} cannot go to {self.facts.title} on {path}: {cause}."
+        return ApiError(400, f"{what}_unsupported", message)
+
+    def follows_rank(self, path: str) -> bool:
+        """Whether the rank that `pin_rank` names is the one that serves this route."""
+        return self.facts.pins_ranks
 
     def pin_rank(self, rank: int) -> tuple[bytes, Changes]:
         """The header lines and the changes that name a data-parallel rank, if there is a way."""

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
-from kvroute_router.engines import dialect_of
+from kvroute_router.engines import dialect_for
 from kvroute_router.models.readiness import Readiness
-from kvroute_router.prompts.service import PromptService
+from kvroute_router.prompts.matcher import Matcher
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.health.diagnosis import TokenVerdict, diagnose, tokens_differ
 from kvroute_router.routing.status import pool_status
@@ -33,17 +33,16 @@ class TimelinePoint(NamedTuple):
 
 
 class Monitor:
-    def __init__(
-        self, core: RoutingCore, readiness: Readiness, prompts: PromptService, bus: Bus
-    ) -> None:
+    def __init__(self, core: RoutingCore, readiness: Readiness, matcher: Matcher, bus: Bus) -> None:
         self.health = RoutingHealth()
         self.timeline: deque[TimelinePoint] = deque(maxlen=TIMELINE_POINTS)
         self._core = core
         self._readiness = readiness
-        self._prompts = prompts
+        self._matcher = matcher
         self._bus = bus
         self._verdict: TokenVerdict = "unknown"
         self._compared_at = float("-inf")
+        self._compared_demotions = 0
 
     def summary(self) -> PoolStatus:
         """The status without its workers, of which a large pool has too many for one turn."""
@@ -59,15 +58,27 @@ class Monitor:
                 self._extend_timeline()
 
     async def _compare_tokens_if_they_differ(self) -> None:
-        worker = next(iter(self._core.fleet.workers.values()), None)
+        worker, demotions = self._core.fleet.spokesman(None), self._matcher.kinds.demotions
         is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
-        if worker is not None and is_due and tokens_differ(self._core):
-            self._compared_at = time.monotonic()
-            self._verdict = await self._prompts.diagnose(dialect_of(worker.engine))
+        has_doubt = demotions != self._compared_demotions or self._is_worked_around()
+        if worker is not None and is_due and (has_doubt or tokens_differ(self._core)):
+            self._compared_at, self._compared_demotions = time.monotonic(), demotions
+            self._verdict = await self._matcher.diagnose(dialect_for(worker.info))
+
+    def _is_worked_around(self) -> bool:
+        """One odd kind of request is no fault of the pool's, but a wrong template is."""
+        if self._verdict in ("tokenizer", "template"):
+            shares = self._core.token_check.shares(time.monotonic())
+            if shares.get("engine", 0) + shares.get("chain", 0) > 0.5:
+                return True
+        worker = self._core.fleet.spokesman(None)
+        return worker is not None and self._matcher.doubts_plain_chats(dialect_for(worker.info))
 
     def _update_health(self) -> None:
-        before = self.health
-        self.health = diagnose(self._core, self._verdict, self._bus.connected, time.monotonic())
+        before, now = self.health, time.monotonic()
+        self.health = diagnose(
+            self._core, self._verdict, self._bus.connected, now, self._is_worked_around()
+        )
         if self.health.reason == before.reason:
             return
         if self.health.ok:

@@ -25,7 +25,7 @@ _TEXT_KEYS = {
 
 
 class Rendered(NamedTuple):
-    # MEDIA_MARK stands where an image, a sound or a video would.
+    # A number between two MEDIA_MARKs stands where an image, a sound or a video would.
     text: str
     # Tokenized apart from `text`, and appended to it.
     continuation: str = ""
@@ -33,6 +33,11 @@ class Rendered(NamedTuple):
 
 def is_media(part: Any) -> bool:
     return not isinstance(part, str) and part.get("type") not in _TEXT_KEYS
+
+
+def unknown_item(item: Json) -> Json:
+    """A message for an item that we cannot render, whose tokens are as unknown as an image's."""
+    return {"role": "user", "content": [{"type": "unknown", "item": item}]}
 
 
 def has_media(message: Json) -> bool:
@@ -43,13 +48,14 @@ def has_media(message: Json) -> bool:
 def part_text(part: Any) -> str | None:
     if isinstance(part, str):
         return part
-    return MEDIA_MARK if is_media(part) else part.get(_TEXT_KEYS[part["type"]])
+    text: str | None = part["mark"] if is_media(part) else part.get(_TEXT_KEYS[part["type"]])
+    return text
 
 
 def join_lines(parts: list[Any]) -> str:
     """Content for a template that takes strings. Media go first, wherever they were sent."""
     texts = [text for text in map(part_text, parts) if text]
-    return "\n".join(sorted(texts, key=lambda text: text is not MEDIA_MARK))
+    return "\n".join(sorted(texts, key=lambda text: not text.startswith(MEDIA_MARK)))
 
 
 def parse_arguments(arguments: Any) -> Json:

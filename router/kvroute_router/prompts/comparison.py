@@ -49,6 +49,8 @@ class Comparison(NamedTuple):
     encoder: PromptEncoder
     # Why the diagnosis is unknown, or where the first sample that differs does so.
     detail: str = ""
+    # How many samples agreed before that one.
+    agreeing: int = 0
 
 
 def _excerpt(encoder: PromptEncoder, tokens: list[int], start: int) -> str:
@@ -56,13 +58,13 @@ def _excerpt(encoder: PromptEncoder, tokens: list[int], start: int) -> str:
 
 
 def _judge(encoder: PromptEncoder, samples: list[Sample], renderer: Renderer) -> Comparison:
-    for path, body, engine_tokens in samples:
+    for number, (path, body, engine_tokens) in enumerate(samples):
         try:
             tokens = encoder.encode(path, body, renderer)[0].tokens
         except PromptError as error:
             if error.reason == "unsupported":
                 continue
-            return Comparison("template", encoder, str(error))
+            return Comparison("template", encoder, str(error), number)
         if tokens != engine_tokens and path == request.COMPLETIONS:
             return Comparison("tokenizer", encoder, "the ids of a plain text differ")
         if tokens != engine_tokens:
@@ -73,10 +75,10 @@ def _judge(encoder: PromptEncoder, samples: list[Sample], renderer: Renderer) ->
                 f"from token {start} of a sample chat we have {_excerpt(encoder, ours, start)} "
                 f"and the engine has {_excerpt(encoder, theirs, start)}"
             )
-            return Comparison("template", encoder, detail)
+            return Comparison("template", encoder, detail, number)
     if len(samples) == 1 and encoder.files.templates:
         return Comparison("unknown", encoder, "plain text agrees, but the engine gave no chat")
-    return Comparison("agree", encoder)
+    return Comparison("agree", encoder, agreeing=len(samples))
 
 
 def _judge_readings(
@@ -86,8 +88,9 @@ def _judge_readings(
     if verdict.diagnosis in ("tokenizer", "template"):
         for reading in readings(encoder.files):
             other = _judge(reading, samples, renderer)
-            if other.diagnosis == "agree":
-                return other
+            # A fault in how we show tools must not hide the right reading of plain text.
+            if other.agreeing > verdict.agreeing:
+                verdict = other
     return verdict
 
 

@@ -24,8 +24,10 @@ _HUB_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+# Engines have code of their own for this model's Harmony format, and no flag turns it off.
+HARMONY_MODEL = "gpt_oss"
 # vLLM renders these models' chats with Python code, whatever template they ship.
-_CODE_RENDERED = ("gpt_oss", "deepseek_v32", "deepseek_v4", "kimi_k3", "inkling")
+_CODE_RENDERED = ("deepseek_v32", "deepseek_v4", "kimi_k3", "inkling")
 # And these too, where the model has Mistral's own params.json.
 _MISTRAL = ("mistral", "ministral", "mixtral")
 

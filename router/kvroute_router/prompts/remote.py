@@ -10,13 +10,13 @@ import aiohttp
 import msgspec
 
 from kvroute_common.engine_keys import EngineKeys
-from kvroute_common.hashing import pack_tokens
-from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError, Reason
-from kvroute_router.prompts import request
+from kvroute_common.hashing import media_token, pack_tokens
+from kvroute_router.base.prompt import ChainedPrompt, Prompt, PromptError, Reason
+from kvroute_router.prompts import chain, request
 from kvroute_router.prompts.chat import Json, has_media
 from kvroute_router.prompts.renderer import Renderer
 
-# After these attempts, each on another engine, a request is routed by load.
+# After these attempts, each on another engine, a request is matched by a chain.
 ATTEMPT_SECONDS = 2.0
 ATTEMPTS = 2
 # An engine that failed is asked last for this long.
@@ -30,6 +30,8 @@ MAX_REPLY_BYTES = 32 * 2**20
 
 _Answer = TypeVar("_Answer")
 
+_NO_SUCH_ROUTE = (403, 404, 405, 501)
+_WITHOUT_TENSORS = {"mm_payload": "none"}
 _CHAT_FIELDS = (
     "tools",
     "tool_choice",
@@ -71,7 +73,7 @@ class EngineTokenizer:
         self._turn = 0
         self._pending = 0
         self._shunned_until: dict[str, float] = {}
-        self._render_off_until = 0.0
+        self._render_off_until: dict[str, float] = {}
 
     async def prompts(
         self, path: str, body: Json, raw: bytes, renderer: Renderer, authorization: str | None
@@ -79,6 +81,22 @@ class EngineTokenizer:
         return await self._in_turn(
             lambda url: self._ask(url, path, body, raw, renderer, authorization)
         )
+
+    async def rendered(
+        self, path: str, body: Json, renderer: Renderer, authorization: str | None
+    ) -> bytes:
+        """From the route's own `/render`, which alone knows images and every kind of item."""
+        if not self._may_render(path, renderer):
+            raise PromptError("engine", "the engines' render routes are off")
+        data = msgspec.json.encode(body | _WITHOUT_TENSORS)
+        try:
+            return await self._in_turn(
+                lambda url: self._post(url, f"{path}/render", data, authorization)
+            )
+        except _RefusedError as error:
+            if error.status in _NO_SUCH_ROUTE:
+                self._render_off_until[path] = time.monotonic() + RENDER_RETRY_SECONDS
+            raise
 
     async def text_tokens(self, model: str | None, text: str) -> bytes:
         asked = {"prompt": text, "add_special_tokens": False}
@@ -112,6 +130,10 @@ class EngineTokenizer:
         if self._session is not None:
             await self._session.close()
 
+    def _may_render(self, path: str, renderer: Renderer) -> bool:
+        is_off = time.monotonic() < self._render_off_until.get(path, 0.0)
+        return renderer.has_render_routes and not is_off
+
     def _next_urls(self) -> list[str]:
         now, urls = time.monotonic(), self._urls()
         self._shunned_until = {url: end for url, end in self._shunned_until.items() if end > now}
@@ -128,18 +150,20 @@ class EngineTokenizer:
         renderer: Renderer,
         authorization: str | None,
     ) -> list[Prompt]:
+        if given := request.prompts_from_ids(path, body, renderer):
+            return given
         is_chat = request.is_chat(path, body)
-        # Rendering media would make the engine fetch and decode them twice.
-        can_render = is_chat and path != request.EMBEDDINGS and renderer.has_render_routes
+        can_render = is_chat and path != request.EMBEDDINGS and self._may_render(path, renderer)
         can_render = can_render and not body.get("previous_response_id")
-        can_render = can_render and not _mentions_media(path, body, renderer)
+        if can_render and _mentions_media(path, body, renderer):
+            can_render, raw = renderer.names_media, msgspec.json.encode(body | _WITHOUT_TENSORS)
         render_refused = False
-        if can_render and time.monotonic() >= self._render_off_until:
+        if can_render:
             try:
                 tokens = await self._post(url, f"{path}/render", raw, authorization)
                 return [request.whole(tokens)]
             except _RefusedError as error:
-                if error.status not in (403, 404, 405, 501):
+                if error.status not in _NO_SUCH_ROUTE:
                     raise
                 render_refused = True
         if is_chat:
@@ -148,8 +172,8 @@ class EngineTokenizer:
             prompts = await self._tokenize_texts(url, path, body, renderer, authorization)
         # Only now is it known that the route was at fault, and not the request.
         if render_refused:
-            self._render_off_until = time.monotonic() + RENDER_RETRY_SECONDS
-        return [request.for_route(prompt, path, body, renderer) for prompt in prompts]
+            self._render_off_until[path] = time.monotonic() + RENDER_RETRY_SECONDS
+        return [request.for_route(prompt, path, body) for prompt in prompts]
 
     async def _tokenize_chat(
         self, url: str, path: str, body: Json, renderer: Renderer, authorization: str | None
@@ -161,12 +185,13 @@ class EngineTokenizer:
                 url, body, _tokenize_chat_body(chat, renderer), authorization
             )
             return renderer.truncate(request.whole(tokens), chat)
+        # This route does not name media, so the chain takes over at the first.
+        rest = chain.stand_ins(chat["messages"][len(leading) :])
         if not leading:
-            return Prompt(b"", MEDIA_TOKENS, False)
-        opening = {"add_generation_prompt": False, "continue_final_message": False}
-        asked = _tokenize_chat_body(chat | opening | {"messages": leading}, renderer)
-        prompt = request.whole(await self._tokenize(url, body, asked, authorization))
-        return Prompt(prompt.tokens, prompt.length + MEDIA_TOKENS, False)
+            return ChainedPrompt.of(b"", chain.stand_ins(chat.get("tools")) + rest)
+        asked = _tokenize_chat_body(chat | {"messages": leading}, renderer)
+        asked |= {"add_generation_prompt": False, "continue_final_message": False}
+        return ChainedPrompt.of(await self._tokenize(url, body, asked, authorization), rest)
 
     async def _tokenize_texts(
         self, url: str, path: str, body: Json, renderer: Renderer, authorization: str | None
@@ -217,14 +242,21 @@ class EngineTokenizer:
 
 def _mentions_media(path: str, body: Json, renderer: Renderer) -> bool:
     try:
-        return any(map(has_media, renderer.as_chat(path, body, None)["messages"]))
-    except PromptError:
+        chat = renderer.as_chat(path, body, None)
+        return any(map(chain.is_attachment, chain.mark_gaps(chat["messages"])[1]))
+    except request.WRONG_SHAPE:
+        # The engine may know a shape that we do not.
         return False
 
 
 def _reply_tokens(reply: bytearray, route: str) -> bytes:
     try:
         fields: Any = msgspec.json.decode(reply)
-        return pack_tokens(fields["tokens" if route == "/tokenize" else "token_ids"])
+        ids = fields["tokens" if route == "/tokenize" else "token_ids"]
+        media = fields.get("features") or {"mm_hashes": {}}
+        for modality, names in media["mm_hashes"].items():
+            for name, place in zip(names, media["mm_placeholders"][modality], strict=True):
+                ids[place["offset"]] = media_token(name)
+        return pack_tokens(ids)
     except (*request.WRONG_SHAPE, msgspec.DecodeError) as error:
         raise PromptError("engine", f"the engine's answer to {route} has no token ids") from error

@@ -10,10 +10,12 @@ from kvroute_router.prompts.template import ChatTemplate
 
 
 class Renderer(ABC):
-    # Whether `as_chat` is known to convert messages and responses as the engine does.
-    converts_exactly = False
     # Whether the engine may have a `/render` route under each of its chat routes.
     has_render_routes = False
+    # Whether those routes name each image as the engine's sidecar does in its block hashes.
+    names_media = False
+    # Whether the engine lets a tokenizer's class replace the steps in tokenizer.json.
+    rebuilds_tokenizer = True
 
     @abstractmethod
     def as_chat(self, path: str, body: Json, template: ChatTemplate | None) -> Json:
@@ -26,7 +28,7 @@ class Renderer(ABC):
     def ids_in_chat(self, body: Json) -> Any:
         """The ids that the engine will run in place of the messages, or None."""
 
-    def uses_template(self, files: ModelFiles) -> bool:
+    def uses_template(self, path: str, files: ModelFiles) -> bool:
         return True
 
     def adds_special_tokens(self, body: Json, is_chat: bool) -> bool:

@@ -39,6 +39,16 @@ def is_batch(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
 
 
+def items_field(path: str) -> str:
+    return "input" if path == RESPONSES else "prompt" if path == COMPLETIONS else "messages"
+
+
+def items(path: str, body: Json) -> list[Any]:
+    """A conversation's messages, or the items that the responses route has in their place."""
+    given = None if path == COMPLETIONS else body.get(items_field(path))
+    return given if isinstance(given, list) else []
+
+
 def batch(path: str, body: Json) -> list[Any]:
     """The texts, or lists of ids, of a completions or embeddings request."""
     given = body["input" if path == EMBEDDINGS else "prompt"]
@@ -53,15 +63,13 @@ def whole(tokens: bytes) -> Prompt:
     return Prompt(tokens, len(tokens) // TOKEN_BYTES, True)
 
 
-def for_route(prompt: Prompt, path: str, body: Json, renderer: Renderer) -> Prompt:
+def for_route(prompt: Prompt, path: str, body: Json) -> Prompt:
     """Takes away what cannot be known of the prompt on this route."""
     if path == EMBEDDINGS:
         return Prompt(b"", prompt.length, prompt.exact and "messages" not in body)
     if path == RESPONSES and body.get("previous_response_id"):
         # The engine puts a history that only it holds in front.
         return Prompt(b"", prompt.length, False)
-    if path in (RESPONSES, MESSAGES) and not renderer.converts_exactly:
-        return prompt._replace(exact=False)
     return prompt
 
 
@@ -74,4 +82,4 @@ def prompts_from_ids(path: str, body: Json, renderer: Renderer) -> list[Prompt] 
     if isinstance(items[0], str):
         return None
     prompts = (renderer.truncate(whole(pack_tokens(ids)), body) for ids in items)
-    return [for_route(prompt, path, body, renderer) for prompt in prompts]
+    return [for_route(prompt, path, body) for prompt in prompts]

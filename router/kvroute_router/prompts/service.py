@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.prompt import Prompt, PromptError
@@ -22,6 +23,7 @@ from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.template import ChatTemplate
 
 log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 # Work up to these sizes takes a few milliseconds at worst, and usually less than handing it to a
 # thread would. Templates are slow over tools and over many messages.
@@ -68,11 +70,15 @@ class PromptService:
         self.loading = False
         self._source = tokenizer
         self._chat_template = chat_template
-        self._engines = EngineTokenizer(engine_urls, engine_api_key)
-        self._encoder: PromptEncoder | None = None
+        self.engines = EngineTokenizer(engine_urls, engine_api_key)
+        self.encoder: PromptEncoder | None = None
         self._loader: asyncio.Task[None] | None = None
         self._backlog = Backlog()
-        self._logged_reasons: set[str] = set()
+
+    @property
+    def model_type(self) -> str:
+        """As in the model's config.json, once that is loaded."""
+        return self.encoder.files.model_type if self.encoder else ""
 
     async def start(self) -> None:
         """Raises UserError for a tokenizer or template that trying again would not mend."""
@@ -90,7 +96,7 @@ class PromptService:
         if first.done():
             self.loading = False
             with contextlib.suppress(HubUnreachableError, NoLocalTokenizerError):
-                self._encoder = first.result()
+                self.encoder = first.result()
         self._loader = asyncio.create_task(self._keep_loading(self._source, first))
 
     def use_model(self, source: str) -> None:
@@ -100,71 +106,62 @@ class PromptService:
             first = asyncio.create_task(_load_in_thread(source, self._chat_template))
             self._loader = asyncio.create_task(self._keep_loading(source, first))
 
-    async def prompts(
-        self,
-        path: str,
-        body: Json,
-        raw: bytes,
-        renderer: Renderer,
-        authorization: str | None,
-        priority: int = 0,
+    async def encode(
+        self, path: str, body: Json, size_bytes: int, renderer: Renderer, priority: int = 0
     ) -> list[Prompt]:
-        """Raises PromptError if neither the router nor an engine can tell the tokens."""
+        """By our own tokenizer. Raises PromptError."""
         try:
-            if self._encoder is None:
-                if given := request.prompts_from_ids(path, body, renderer):
-                    return given
-            elif _is_light(body, len(raw)):
-                return self._encoder.encode(path, body, renderer)
-            else:
-                work = partial(self._encoder.encode, path, body, renderer)
-                return await self._backlog.run(work, len(raw), priority)
+            if self.encoder is not None:
+                work = partial(self.encoder.encode, path, body, renderer)
+                return await self.run(work, body, size_bytes, priority)
+            if given := request.prompts_from_ids(path, body, renderer):
+                return given
         except request.WRONG_SHAPE as error:
             raise request.invalid() from error
-        except PromptError as error:
-            if error.reason not in ("template", "unsupported"):
-                raise
-            if error.reason not in self._logged_reasons:
-                self._logged_reasons.add(error.reason)
-                log.warning("the engines will tokenize some requests: %s", error)
-        return await self._engines.prompts(path, body, raw, renderer, authorization)
+        raise PromptError("no_tokenizer", "the router has no tokenizer")
+
+    async def run(self, work: Callable[[], _T], body: Json, size_bytes: int, priority: int) -> _T:
+        """Off the event loop, unless the body that it works on is light."""
+        if _is_light(body, size_bytes):
+            return work()
+        return await self._backlog.run(work, size_bytes, priority)
 
     async def text_ids(self, model: str | None, text: str) -> list[int]:
         """With no start token, whatever the engine would add to a prompt. Raises PromptError."""
-        if self._encoder is None:
-            tokens = await self._engines.text_tokens(model, text)
+        if self.encoder is None:
+            tokens = await self.engines.text_tokens(model, text)
         else:
-            tokens = await self._backlog.run(partial(self._encoder.encode_text, text), len(text))
+            tokens = await self._backlog.run(partial(self.encoder.encode_text, text), len(text))
         return memoryview(tokens).cast("I").tolist()
 
     async def diagnose(self, renderer: Renderer) -> Diagnosis:
         """Also switches to another reading of the model's files, if the engine agrees with it."""
-        if self._encoder is None:
+        if self.encoder is None:
             return "unknown"
-        comparison = await compare(self._encoder, self._engines, renderer)
-        if comparison.encoder is not self._encoder:
+        comparison = await compare(self.encoder, self.engines, renderer)
+        if comparison.encoder is not self.encoder:
             log.info("switched to the engine's way of reading the tokenizer's files")
-            self._encoder = comparison.encoder
+            self.encoder = comparison.encoder
         return comparison.diagnosis
 
     async def close(self) -> None:
         if self._loader is not None:
             self._loader.cancel()
         self._backlog.close()
-        await self._engines.close()
+        await self.engines.close()
 
     async def _keep_loading(self, source: str, attempt: asyncio.Task[PromptEncoder]) -> None:
         pause_seconds = RETRY_SECONDS_MIN
         while True:
             try:
-                self._encoder = await attempt
+                self.encoder = await attempt
             except Exception as error:  # Whatever a model's files hold, requests must go on.
                 if pause_seconds == RETRY_SECONDS_MIN:
                     log.warning("the engines will tokenize for this router: %s", error)
                 if not isinstance(error, HubUnreachableError):
                     return
             else:
-                state = "off" if self._encoder.cache.marker is None else "on"
+                state = "off" if self.encoder.cache.marker is None else "on"
                 log.info("loaded the tokenizer %s; the token cache is %s", source, state)
                 return
             finally:

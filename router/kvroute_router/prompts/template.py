@@ -63,6 +63,7 @@ def _refuse(message: str) -> NoReturn:
     raise PromptError("invalid_request", "the chat template refuses this request")
 
 
+_PLAIN_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
 _SANDBOX.filters["tojson"] = _to_json
 _SANDBOX.globals["raise_exception"] = _refuse
@@ -80,8 +81,10 @@ class ChatTemplate:
             ) from error
         # Jinja would walk its chain of globals for every render, a third of a short chat's cost.
         self._template.globals = {}
+        self._text = text
         self._constants = {**_SANDBOX.globals, **special_tokens}
         self.knows_developer_role = "'developer'" in text or '"developer"' in text
+        self.knows_tool_references = "tool_reference" in text
         self.vllm_passes_parts = template_traits.vllm_passes_parts(tree)
         self.sglang_passes_parts = template_traits.sglang_passes_parts(text, tree)
 
@@ -104,8 +107,19 @@ class ChatTemplate:
             return ""
 
     @cached_property
-    def accepts_late_system(self) -> bool:
-        return bool(self.try_render(("system", "user", "system", "user")))
+    def shows_late_system(self) -> bool | None:
+        """Whether it shows a system message in mid-chat, or None if it fails on one.
+
+        Engines try this with plain Jinja, so it also fails if it needs a special token or a helper.
+        """
+        turns = (("system", "t"), ("user", "t"), ("system", "late-system-text"), ("user", "t"))
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            template = _PLAIN_SANDBOX.from_string(self._text)
+            text = template.render(messages=messages, add_generation_prompt=False)
+        except Exception:
+            return None
+        return "late-system-text" in text
 
     @cached_property
     def effort_without_thinking(self) -> str:

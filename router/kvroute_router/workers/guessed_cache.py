@@ -16,6 +16,8 @@ class GuessedCache:
         self.holders = (index.open(), index.open())
         self._started_at = now
         self.used_at = now
+        # Some of it will never be in events, however well they work.
+        self.has_chains = False
 
     def add(self, hashes: bytes, now: float) -> None:
         self._index.store(self.holders[0], hashes)

@@ -1,11 +1,15 @@
-"""Chat rendering as SGLang 1.0 does it."""
+"""Chat rendering as SGLang does it."""
 
 from typing import Any
 
 from kvroute_router.base.prompt import PromptError
+from kvroute_router.engines.dialect import Release
 from kvroute_router.prompts import chat
 from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.template import ChatTemplate
+
+# The rules were checked on this release and on 0.5.23, which differ in several.
+FIRST_STABLE = (1, 0, 1)
 
 _THINKING_PARTS = ("thinking", "reasoning")
 
@@ -35,14 +39,15 @@ def _tool_call(call: Json) -> Json:
     }
 
 
-def _message(sent: Json, as_parts: bool) -> Json:
+def _message(sent: Json, as_parts: bool, release: Release) -> Json:
     role, content = sent["role"].lower(), sent.get("content")
     reasoning = sent.get("reasoning_content")
-    if reasoning is None and role == "assistant":
+    finds_reasoning = reasoning is None and role == "assistant" and release >= FIRST_STABLE
+    if finds_reasoning:
         reasoning = sent.get("reasoning")
     if isinstance(content, list):
         thoughts = [p.get("thinking") or p["text"] for p in content if p["type"] in _THINKING_PARTS]
-        if thoughts and reasoning is None:
+        if thoughts and finds_reasoning and reasoning is None:
             reasoning = "".join(thoughts)
         content = _content(role, content, as_parts)
     message = {"role": role, "content": "" if content is None else content}
@@ -52,55 +57,70 @@ def _message(sent: Json, as_parts: bool) -> Json:
     optional = {
         "tool_call_id": sent.get("tool_call_id"),
         "name": sent.get("name"),
+        "phase": sent.get("phase"),
         "reasoning_content": reasoning,
         "tool_calls": calls and [_tool_call(call) for call in calls],
     }
     return message | {key: value for key, value in optional.items() if value is not None}
 
 
-def _function(given: Json) -> Json:
+def _tool(sent: Json, release: Release) -> Json:
     """Known keys in the client's order, then nulls for those that it left out."""
+    given, deferred = sent["function"], sent.get("defer_loading")
     always = ("description", "name", "parameters")
-    return {
-        key: given.get(key)
-        for key in (*given, *always)
-        if key in always or (key in ("strict", "defer_loading") and given[key] is not None)
-    }
+    optional = {"strict": given.get("strict"), "defer_loading": given.get("defer_loading")}
+    if optional["defer_loading"] is None:
+        optional["defer_loading"] = deferred
+    known = {key: given.get(key) for key in always}
+    known |= {key: value for key, value in optional.items() if value is not None}
+    function = {key: known[key] for key in (*given, *known) if key in known}
+    tool = {"type": sent.get("type", "function"), "function": function}
+    is_shown = deferred is not None or release < FIRST_STABLE
+    return tool | {"defer_loading": deferred} if is_shown else tool
 
 
-def _offered_functions(body: Json) -> list[Json]:
+def _offered_tools(body: Json, release: Release) -> list[Json]:
     choice = body.get("tool_choice")
-    functions = [_function(tool["function"]) for tool in body.get("tools") or ()]
+    tools = [_tool(tool, release) for tool in body.get("tools") or ()]
     if isinstance(choice, dict):
-        return [f for f in functions if f["name"] == choice["function"]["name"]]
-    return [] if choice == "none" else functions
+        return [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
+    return [] if choice == "none" else tools
 
 
-def _template_arguments(body: Json) -> Json:
+def template_arguments(body: Json, release: Release) -> Json:
     reasoning: Any = body.get("reasoning") or {}
+    thinking: Any = body.get("thinking") if release >= FIRST_STABLE else None
+    efforts = (
+        (thinking or {}).get("effort"),
+        reasoning.get("effort"),
+        reasoning.get("reasoning_effort"),
+        body.get("reasoning_effort"),
+    )
     arguments: Json = {}
-    if (effort := reasoning.get("effort") or body.get("reasoning_effort")) is not None:
-        thinking = effort != "none"
-        arguments = {"reasoning_effort": effort, "thinking": thinking, "enable_thinking": thinking}
-    elif reasoning.get("enabled"):
-        arguments = {"thinking": True, "enable_thinking": True}
+    is_on = True if reasoning.get("enabled") or reasoning.get("enable") else None
+    if (effort := next((effort for effort in efforts if effort is not None), None)) is not None:
+        arguments["reasoning_effort"], is_on = effort, effort != "none"
+    if thinking is not None and ("type" in thinking or is_on is None):
+        is_on = thinking.get("type") != "disabled"
+    if is_on is not None:
+        arguments |= {"thinking": is_on, "enable_thinking": is_on}
     return arguments | (body.get("chat_template_kwargs") or {})
 
 
-def render(body: Json, template: ChatTemplate) -> Rendered:
-    messages = [_message(sent, template.sglang_passes_parts) for sent in body["messages"]]
+def render(body: Json, template: ChatTemplate, release: Release) -> Rendered:
+    messages = [_message(sent, template.sglang_passes_parts, release) for sent in body["messages"]]
     last, continuation = messages[-1], ""
     if last["role"] == "assistant" and isinstance(last["content"], str):
         if body.get("continue_final_message"):
             continuation = messages.pop()["content"]
-        elif "reasoning_content" not in last:
+        elif "reasoning_content" not in last or release < FIRST_STABLE:
             messages[-1] = {"role": "user", "content": last["content"]}
-    arguments, functions = _template_arguments(body), _offered_functions(body)
-    tools = [{"type": "function", "function": function} for function in functions]
+    arguments, tools = template_arguments(body, release), _offered_tools(body, release)
     try:
         text = chat.render_chat(template, messages, arguments, tools=tools or None)
     except PromptError:
-        if not functions:
+        if not tools:
             raise
+        functions = [tool["function"] for tool in tools]
         text = chat.render_chat(template, messages, arguments, tools=functions)
     return Rendered(text, continuation)

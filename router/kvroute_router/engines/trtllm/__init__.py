@@ -1,16 +1,26 @@
 """TensorRT-LLM. Its source was read, and it has never been run."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from kvroute_common.engines import TRTLLM
-from kvroute_router.engines.dialect import NOT_STREAMED, Changes, Dialect, PrefillSide, read_handoff
+from kvroute_router.engines.dialect import (
+    NOT_STREAMED,
+    Changes,
+    Dialect,
+    Edit,
+    PrefillSide,
+    read_handoff,
+)
+from kvroute_router.engines.trtllm import messages
 from kvroute_router.engines.trtllm.chat import render
-from kvroute_router.engines.vllm import Vllm
+from kvroute_router.engines.vllm import responses
 from kvroute_router.prompts.chat import Json, Rendered
-from kvroute_router.prompts.request import COMPLETIONS
+from kvroute_router.prompts.model_files import HARMONY_MODEL, ModelFiles
+from kvroute_router.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from kvroute_router.prompts.template import ChatTemplate
 
 
@@ -27,15 +37,37 @@ class _PrefillReply(msgspec.Struct):
 
 class Trtllm(Dialect):
     facts = TRTLLM
+    continues_chats = False
 
     def as_chat(self, path: str, body: Json, template: ChatTemplate | None) -> Json:
-        return Vllm().as_chat(path, body, template)
+        if path == RESPONSES:
+            # vLLM's rules stand in. Where they are wrong, the chain takes over.
+            return responses.to_chat(body, template, self.release)
+        return messages.to_chat(body) if path == MESSAGES else body
+
+    def uses_template(self, path: str, files: ModelFiles) -> bool:
+        return files.model_type != HARMONY_MODEL
 
     def render(self, chat: Json, template: ChatTemplate) -> Rendered:
         return render(chat, template)
 
     def ids_in_chat(self, body: Json) -> Any:
         return body.get("prompt_token_ids")
+
+    def edit_request(
+        self, path: str, body: Json, is_adapter: Mapping[str, bool], key_salt: str = ""
+    ) -> Edit:
+        edit = super().edit_request(path, body, is_adapter, key_salt)
+        is_given = path in (CHAT, COMPLETIONS) and body.get("lora_request")
+        if is_adapter.get(edit.model or "") and not is_given:
+            cause = "it applies only a `lora_request`, on chat and completions"
+            raise self.refusal("adapter", path, cause)
+        return edit
+
+    def check_salt(self, path: str, model_type: str = "") -> None:
+        if path != CHAT or model_type == HARMONY_MODEL:
+            cause = "it takes a salt only for chats, and not for those of gpt-oss"
+            raise self.refusal("cache_salt", path, cause)
 
     def prefill_changes(self, path: str, request: bytes, side: PrefillSide) -> Changes:
         # Above the ids that an engine gives its own requests.

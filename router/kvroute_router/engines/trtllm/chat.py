@@ -27,8 +27,8 @@ def _message(sent: Json) -> Json:
 
 
 def _tool(sent: Json) -> Json:
-    function = {key: sent["function"].get(key) for key in ("name", "description", "parameters")}
-    return {"type": "function", "function": function}
+    keys = ("name", "description", "parameters", "strict")
+    return {"type": "function", "function": {key: sent["function"].get(key) for key in keys}}
 
 
 def render(body: Json, template: ChatTemplate) -> Rendered:

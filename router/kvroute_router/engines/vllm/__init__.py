@@ -1,5 +1,6 @@
 """vLLM."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -8,12 +9,19 @@ from kvroute_common.engines import VLLM
 from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_router.base.bodies import REMOVE
 from kvroute_router.base.prompt import Prompt
-from kvroute_router.engines.dialect import NOT_STREAMED, Changes, Dialect, PrefillSide, read_handoff
-from kvroute_router.engines.vllm import messages, responses
+from kvroute_router.engines.dialect import (
+    NOT_STREAMED,
+    Changes,
+    Dialect,
+    Edit,
+    PrefillSide,
+    read_handoff,
+)
+from kvroute_router.engines.vllm import media_ids, messages, responses
 from kvroute_router.engines.vllm.chat import render, template_arguments
 from kvroute_router.prompts.chat import Json, Rendered, has_media
-from kvroute_router.prompts.model_files import ModelFiles
-from kvroute_router.prompts.request import MESSAGES, RESPONSES
+from kvroute_router.prompts.model_files import HARMONY_MODEL, ModelFiles
+from kvroute_router.prompts.request import MESSAGES, RESPONSES, items_field
 from kvroute_router.prompts.template import ChatTemplate
 
 
@@ -22,16 +30,17 @@ class _Transfer(msgspec.Struct):
 
     kv_transfer_params: dict[str, msgspec.Raw] | None = None
     max_completion_tokens: msgspec.Raw = msgspec.Raw()
+    thinking: Any = None
 
 
 class Vllm(Dialect):
     facts = VLLM
-    converts_exactly = has_render_routes = True
+    has_render_routes = True
 
     def as_chat(self, path: str, body: Json, template: ChatTemplate | None) -> Json:
         if path == RESPONSES:
-            return responses.to_chat(body)
-        return messages.to_chat(body, template) if path == MESSAGES else body
+            return responses.to_chat(body, template, self.release)
+        return messages.to_chat(body, template, self.release) if path == MESSAGES else body
 
     def render(self, chat: Json, template: ChatTemplate) -> Rendered:
         return render(chat, template)
@@ -42,8 +51,8 @@ class Vllm(Dialect):
             return None
         return ids
 
-    def uses_template(self, files: ModelFiles) -> bool:
-        return not files.vllm_ignores_template
+    def uses_template(self, path: str, files: ModelFiles) -> bool:
+        return not files.vllm_ignores_template and files.model_type != HARMONY_MODEL
 
     def truncate(self, prompt: Prompt, body: Json) -> Prompt:
         """It keeps a prompt's end unless told otherwise, which shifts every block."""
@@ -64,11 +73,34 @@ class Vllm(Dialect):
         ]
         return chat | {"chat_template_kwargs": template_arguments(chat), "messages": renamed}
 
+    def edit_request(
+        self, path: str, body: Json, is_adapter: Mapping[str, bool], key_salt: str = ""
+    ) -> Edit:
+        edit, field = super().edit_request(path, body, is_adapter, key_salt), items_field(path)
+        if field != "prompt" and (items := media_ids.without_ids(body.get(field))):
+            edit.changes[field] = items
+        return edit
+
+    def follows_rank(self, path: str) -> bool:
+        return path != RESPONSES or self.release >= (0, 33)
+
+    def may_split(self, path: str, body: Json) -> bool:
+        if path == RESPONSES:
+            # Only the decode worker has the history, and a background request answers at once.
+            return not body.get("previous_response_id") and not body.get("background")
+        return path == MESSAGES or super().may_split(path, body)
+
     def prefill_changes(self, path: str, request: bytes, side: PrefillSide) -> Changes:
         client = msgspec.json.decode(request, type=_Transfer)
         transfer = {"do_remote_decode": True, "do_remote_prefill": False}
-        return {
-            "kv_transfer_params": {**(client.kv_transfer_params or {}), **transfer},
+        changes: Changes = {"kv_transfer_params": {**(client.kv_transfer_params or {}), **transfer}}
+        if path == RESPONSES:
+            return changes | NOT_STREAMED | {"max_output_tokens": 1, "store": False}
+        # A budget for thinking must be below the limit, and does not show in the prompt.
+        thinking = client.thinking if path == MESSAGES else None
+        if isinstance(thinking, dict) and thinking.get("type") == "enabled":
+            changes["thinking"] = REMOVE
+        return changes | {
             **NOT_STREAMED,
             "max_tokens": 1,
             "max_completion_tokens": 1 if client.max_completion_tokens else REMOVE,

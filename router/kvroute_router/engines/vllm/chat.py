@@ -2,12 +2,10 @@
 
 from typing import Any
 
+from kvroute_router.engines.anthropic import BILLING_HEADER
 from kvroute_router.prompts import chat
 from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.template import ChatTemplate
-
-# A client's per-request header line, which vLLM drops so that it does not spoil the prefix.
-BILLING_HEADER = "x-anthropic-billing-header"
 
 _PART_FIELDS = ("type", "text", "refusal", "thinking", "closed", "name", "uuid")
 

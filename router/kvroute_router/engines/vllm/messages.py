@@ -1,41 +1,34 @@
 """A `/v1/messages` request as the chat request that vLLM makes of it."""
 
-import json
 from typing import Any
 
-from kvroute_router.base.prompt import PromptError
-from kvroute_router.engines.vllm.chat import BILLING_HEADER
+from kvroute_router.engines import anthropic
+from kvroute_router.engines.anthropic import BILLING_HEADER, text_part
+from kvroute_router.engines.dialect import Release
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.template import ChatTemplate
 
-_IMAGE = {"type": "image_url"}
-
 
 def _system_text(content: str | list[Json]) -> str:
-    if isinstance(content, str):
-        return "" if content.startswith(BILLING_HEADER) else content
-    if any(block["type"] in ("tool_addition", "tool_removal") for block in content):
-        raise PromptError("unsupported", "the request changes its tools in mid-conversation")
-    return "".join(_system_text(block["text"]) for block in content if block["type"] == "text")
+    return "".join(t for t in anthropic.texts_of(content) if not t.startswith(BILLING_HEADER))
 
 
-def _tool_results(block: Json) -> list[Json]:
-    """The result's text, then its images as the user's, then the tools that it refers to."""
-    content = block.get("content") or ""
-    items = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    answer = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
+def _tool_results(block: Json, release: Release) -> list[Json]:
+    """The result's images follow it as the user's."""
+    items = anthropic.blocks_of(block.get("content"))
     text = "\n".join(item.get("text", "") for item in items if item["type"] == "text")
-    messages = [answer | {"content": text}]
-    if images := [_IMAGE for item in items if item["type"] == "image"]:
-        messages.append({"role": "user", "content": images})
-    names = [i.get("tool_name") or i["name"] for i in items if i["type"] == "tool_reference"]
-    if names:
-        references = [{"type": "tool_reference", "name": name} for name in names]
-        messages.append(answer | {"content": references})
-    return messages
+    images = [anthropic.image_part(item) for item in items if item["type"] == "image"]
+    references = [anthropic.reference_part(i) for i in items if i["type"] == "tool_reference"]
+    shown = [{"role": "user", "content": images}] if images else []
+    if not references:
+        return [anthropic.tool_answer(block, text), *shown]
+    if release < (0, 34):
+        answers = (anthropic.tool_answer(block, text), anthropic.tool_answer(block, references))
+        return [answers[0], *shown, answers[1]]
+    return [anthropic.tool_answer(block, references + [text_part(text)] * bool(text)), *shown]
 
 
-def _turn(role: str, blocks: list[Json]) -> list[Json]:
+def _turn(role: str, blocks: list[Json], release: Release) -> list[Json]:
     """A user's tool results become messages of their own, ahead of the rest of the turn."""
     results: list[Json] = []
     parts: list[Json] = []
@@ -43,54 +36,70 @@ def _turn(role: str, blocks: list[Json]) -> list[Json]:
     for block in blocks:
         match block["type"]:
             case "text" if block.get("text"):
-                parts.append({"type": "text", "text": block["text"]})
+                parts.append(text_part(block["text"]))
             case "image":
-                parts.append(_IMAGE)
+                parts.append(anthropic.image_part(block))
             case "thinking" if block.get("thinking") is not None:
                 message["reasoning"] = message.get("reasoning", "") + block["thinking"]
             case "tool_use":
-                arguments = json.dumps(block.get("input") or {})
-                function = {"name": block.get("name") or "", "arguments": arguments}
-                call = {"id": block.get("id"), "type": "function", "function": function}
-                message.setdefault("tool_calls", []).append(call)
+                message.setdefault("tool_calls", []).append(anthropic.tool_call(block))
             case "tool_result" if role == "user":
-                results += _tool_results(block)
+                results += _tool_results(block, release)
             case "tool_result":
-                parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
+                parts.append(text_part(f"Tool result: {block.get('content') or ''}"))
     if parts:
-        message["content"] = parts[0].get("text", parts) if len(parts) == 1 else parts
+        message["content"] = anthropic.content_of(parts)
     return [*results, message] if parts or role != "user" else results
 
 
-def _tool(sent: Json) -> Json:
-    schema = sent["input_schema"]
-    parameters = schema if "type" in schema else schema | {"type": "object"}
-    return {"type": "function", "function": sent | {"parameters": parameters}}
+def _tools(body: Json) -> list[Json] | None:
+    """System messages may add and remove tools, and the prompt shows what is left at the end."""
+    changes = [
+        block
+        for sent in body["messages"]
+        if sent["role"] == "system"
+        for block in anthropic.blocks_of(sent["content"])
+        if block["type"] in ("tool_addition", "tool_removal")
+    ]
+    tools = body.get("tools")
+    if changes:
+        named, is_removed = {tool["name"]: tool for tool in tools or ()}, {}
+        for block in changes:
+            definition = block["tool"].get("definition")
+            name = (definition or block["tool"])["name"]
+            is_removed[name] = block["type"] == "tool_removal"
+            if definition or not is_removed[name]:
+                named[name] = definition or named[name] | {"defer_loading": None}
+        tools = [tool for name, tool in named.items() if not is_removed.get(name)]
+    if tools is None:
+        return None
+    functions = (tool | {"parameters": anthropic.parameters_of(tool)} for tool in tools)
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def _effort(body: Json, template: ChatTemplate | None) -> Any:
-    if (body.get("thinking") or {}).get("type") == "disabled":
+    if (body.get("thinking") or {}).get("type") in ("disabled", "between_tools"):
         return template.effort_without_thinking if template else "none"
     return (body.get("output_config") or {}).get("effort")
 
 
-def to_chat(body: Json, template: ChatTemplate | None) -> Json:
+def to_chat(body: Json, template: ChatTemplate | None, release: Release) -> Json:
     given = body.get("system") or ""
     system = given if isinstance(given, str) else _system_text(given)
     messages: list[Json] = []
     for sent in body["messages"]:
         role, content = sent["role"], sent["content"]
-        if role != "system":
-            is_text = isinstance(content, str)
-            messages += [{"role": role, "content": content}] if is_text else _turn(role, content)
-        elif template and not template.accepts_late_system:
+        if role != "system" and isinstance(content, str):
+            messages.append({"role": role, "content": content})
+        elif role != "system":
+            messages += _turn(role, content, release)
+        elif template and template.shows_late_system is None:
             system += _system_text(content)
         elif text := _system_text(content):
             messages.append({"role": "system", "content": text})
-    tools = body.get("tools")
     return {
         "messages": [{"role": "system", "content": system}, *messages] if system else messages,
-        "tools": None if tools is None else [_tool(tool) for tool in tools],
+        "tools": _tools(body),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
         "reasoning_effort": _effort(body, template),
         "kv_transfer_params": body.get("kv_transfer_params"),

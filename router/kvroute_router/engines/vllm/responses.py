@@ -1,27 +1,16 @@
 """A `/v1/responses` request as the chat request that vLLM makes of it."""
 
+import json
 from typing import Any
 
-from kvroute_router.base.prompt import PromptError
-from kvroute_router.prompts.chat import Json
+from kvroute_router.engines import custom_tools
+from kvroute_router.engines.dialect import Release
+from kvroute_router.engines.vllm import response_tools
+from kvroute_router.prompts.chat import Json, unknown_item
+from kvroute_router.prompts.template import ChatTemplate
 
-
-def _tool_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _tools(sent: list[Json], namespace: str | None = None) -> list[Json]:
-    """Hosted tools, such as web search, are not shown to the template."""
-    tools = []
-    for tool in sent:
-        if tool["type"] == "namespace":
-            tools += _tools(tool["tools"], tool["name"])
-        elif tool["type"] == "function":
-            function = tool | {"name": _tool_name(namespace, tool["name"])}
-            tools.append({"type": "function", "function": function})
-        elif tool["type"] == "custom":
-            raise PromptError("unsupported", "only the engine knows how it shows custom tools")
-    return tools
+# From this release on, it knows `additional_tools` items and the client's tool search.
+_LOADS_TOOLS = (0, 35)
 
 
 def _chat_content(content: Any) -> Any:
@@ -31,12 +20,24 @@ def _chat_content(content: Any) -> Any:
     return [part | {"type": "text"} if part["type"] in texts else part for part in content]
 
 
+def _called_function(item: Json) -> Json | None:
+    match item.get("type"):
+        case "function_call":
+            name = response_tools.full_name(item.get("namespace"), item["name"])
+            return {"name": name, "arguments": item["arguments"]}
+        case "custom_tool_call":
+            return {"name": item["name"], "arguments": custom_tools.arguments_of(item)}
+        case "tool_search_call":
+            given = item.get("arguments")
+            arguments = given if isinstance(given, str) else json.dumps(given or {})
+            return {"name": response_tools.SEARCH, "arguments": arguments}
+    return None
+
+
 def _assistant_field(item: Json) -> tuple[str, Any] | None:
     """The field of an assistant's message that this item fills, and its value."""
-    if item.get("type") == "function_call":
-        name = _tool_name(item.get("namespace"), item["name"])
-        function = {"name": name, "arguments": item["arguments"]}
-        return "tool_calls", [{"id": item["call_id"], "type": "function", "function": function}]
+    if function := _called_function(item):
+        return "tool_calls", [{"id": item.get("call_id"), "type": "function", "function": function}]
     if item.get("type") == "reasoning":
         texts = item.get("content") or item.get("summary")
         return "reasoning", texts[0]["text"] if texts else ""
@@ -46,7 +47,7 @@ def _assistant_field(item: Json) -> tuple[str, Any] | None:
     return None
 
 
-def _messages(items: list[Json]) -> list[Json]:
+def _messages(items: list[Json], referable: set[str]) -> list[Json]:
     """An assistant's items in a row make one message, until a field would be filled twice."""
     messages: list[Json] = []
     for item in items:
@@ -59,28 +60,39 @@ def _messages(items: list[Json]) -> list[Json]:
                 last[field] = value
             else:
                 messages.append({"role": "assistant", field: value})
-        elif item.get("type") == "function_call_output":
+        elif item.get("type") in ("function_call_output", "custom_tool_call_output"):
             content = _chat_content(item["output"])
             messages.append({"role": "tool", "content": content, "tool_call_id": item["call_id"]})
+        elif item.get("type") == "tool_search_output":
+            found = response_tools.search_result(item.get("tools") or [], referable)
+            messages.append({"role": "tool", "content": found, "tool_call_id": item.get("call_id")})
         elif "role" in item:
             messages.append(item | {"content": _chat_content(item.get("content"))})
         else:
-            raise PromptError("unsupported", "the input has an item of an unknown type")
+            messages.append(unknown_item(item))
     return messages
 
 
-def to_chat(body: Json) -> Json:
+def to_chat(body: Json, template: ChatTemplate | None, release: Release) -> Json:
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
+    tools = body.get("tools") or []
+    adding = [item for item in items if item.get("type") == "additional_tools"]
+    if adding and release >= _LOADS_TOOLS:
+        tools = response_tools.merged(tools, [tool for item in adding for tool in item["tools"]])
+        items = [item for item in items if item.get("type") != "additional_tools"]
+    functions = response_tools.functions(tools, shows_search=release >= _LOADS_TOOLS)
+    can_refer = template and template.vllm_passes_parts and template.knows_tool_references
+    referable = {function["name"] for function in functions if can_refer}
     instructions = body.get("instructions")
     system = [{"role": "system", "content": instructions}] if instructions else []
     last = items[-1] if items else {}
     is_text = last.get("type", "message") in ("message", "reasoning")
     continued = is_text and last.get("status") in ("in_progress", "incomplete")
     return {
-        "messages": system + _messages(items),
-        "tools": _tools(body["tools"]) if body.get("tools") else None,
+        "messages": system + _messages(items, referable),
+        "tools": [{"type": "function", "function": f} for f in functions] if tools else None,
         "chat_template_kwargs": body.get("chat_template_kwargs"),
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
         "continue_final_message": continued,

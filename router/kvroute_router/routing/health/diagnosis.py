@@ -43,15 +43,22 @@ def tokens_differ(core: RoutingCore) -> bool:
 
 
 def diagnose(
-    core: RoutingCore, verdict: TokenVerdict, is_bus_connected: bool, now: float
+    core: RoutingCore,
+    verdict: TokenVerdict,
+    is_bus_connected: bool,
+    now: float,
+    is_worked_around: bool = False,
 ) -> RoutingHealth:
-    """The first cause that applies, since it usually explains the later ones."""
+    """The first cause that applies, since it usually explains the later ones.
+
+    `is_worked_around` says that our tokens were given up for ordinary requests too.
+    """
     failing = core.self_check.failing
     if "tokenized" in failing:
         return RoutingHealth(
             False,
             "TokenizationFailing",
-            "Neither the router nor the engines can tokenize the prompts, so they go by load."
+            "Neither the router nor the engines can tokenize the prompts, so hits are only guessed."
             " Check --tokenizer and --chat-template; kvroute_fallbacks_total has the reason.",
         )
     known = core.fleet.workers.values()
@@ -64,6 +71,10 @@ def diagnose(
             " the engine that most of its workers run. Give each engine a pool of its own."
         )
         return RoutingHealth(False, "MixedEngines", message)
+    if is_worked_around:
+        reason, message = _TOKENS_DIFFER[verdict]
+        meanwhile = "Meanwhile the engines tokenize, or conversations are followed by a chain."
+        return RoutingHealth(False, reason, f"{message} {meanwhile}")
     if tokens_differ(core):
         return RoutingHealth(False, *_TOKENS_DIFFER[verdict])
     workers = [worker for worker in known if worker.state == "ready"]

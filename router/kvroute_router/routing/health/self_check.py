@@ -50,6 +50,12 @@ class SelfCheck:
         elif check in self.failing and sum(samples) / len(samples) >= recovers_at:
             self.failing.remove(check)
 
+    def forget(self, *checks: Check) -> None:
+        """For when what they found has been dealt with."""
+        for check in checks:
+            self._samples[check].clear()
+            self.failing.discard(check)
+
     def agreement(self) -> dict[Check, float]:
         """The recent share of agreeing samples, for each check that has any."""
         return {check: sum(seen) / len(seen) for check, seen in self._samples.items() if seen}
