@@ -106,7 +106,7 @@ class DecisionApi:
         await upload.read(request)
         path, raw = _as_request(request.query.get("path"), upload.body)
         prepared = await self._director.prepare(path, raw, request.headers)
-        if prepared.request.fallback_reason == "invalid_request":
+        if prepared.request.fallback_reason == "invalid_request" and not prepared.request.prompts:
             message = "The body has no usable messages, prompt or token_ids for this route."
             raise ApiError(400, "invalid_prompt", message)
         return prepared
@@ -152,6 +152,7 @@ def _explain(choice: Choice) -> dict[str, Any]:
         "prompt_tokens": prompt_tokens,
         "prefix_hit_rate": choice.cached_tokens / prompt_tokens if prompt_tokens else 0.0,
         "reason": choice.reason,
+        "matched_by": trial.way if (trial := candidates.request.trial) else "load",
         "fallback_reason": candidates.request.fallback_reason,
         "candidates": [
             {

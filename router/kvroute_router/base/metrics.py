@@ -120,7 +120,8 @@ class Metrics:
         self.predicted_hit_rate = histogram(
             "predicted_hit_rate", "Share of a prompt expected in the cache.", SHARE_BUCKETS, "phase"
         )
-        self.fallbacks = counter("fallbacks", "Requests routed by load alone.", "reason")
+        self.fallbacks = counter("fallbacks", "Requests routed without their tokens.", "reason")
+        self.matched = counter("matched_requests", "Requests, by how they were matched.", "way")
         self.self_checks = counter(
             "self_checks", "Predictions compared with what engines did.", "check", "result"
         )

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from kvroute_common.bus import Bus
 from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.metrics import Metrics
-from kvroute_router.engines import Dialect, dialect_of
+from kvroute_router.engines import Dialect, dialect_for, dialect_of
 from kvroute_router.models.adapters import follow_adapters
 from kvroute_router.models.alarm import Alarm
 from kvroute_router.models.bus_link import BusLink
@@ -17,6 +17,7 @@ from kvroute_router.models.monitor import Monitor
 from kvroute_router.models.probing import probe_workers
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.models.settings import PoolSettings
+from kvroute_router.prompts.matcher import Matcher
 from kvroute_router.prompts.service import PromptService
 from kvroute_router.routing.core import TICK_SECONDS, RoutingCore
 from kvroute_router.routing.policies import Policy
@@ -53,8 +54,9 @@ class ModelPool:
         self.prompts = PromptService(
             settings.tokenizer, settings.chat_template, self._engine_urls, engine_api_key
         )
+        self.matcher = Matcher(self.prompts)
         self.readiness = Readiness(core.fleet, settings.min_workers)
-        self.monitor = Monitor(core, self.readiness, self.prompts, bus)
+        self.monitor = Monitor(core, self.readiness, self.matcher, bus)
         self.link = BusLink(bus, settings.mixed_pool or settings.pool, core, settings.share_load)
         self._engine_api_key = engine_api_key
         self._alarm = Alarm()
@@ -68,7 +70,7 @@ class ModelPool:
 
     def dialect(self, worker: Worker | None) -> Dialect:
         """Prompts are rendered before a worker is chosen, for the fleet's spokesman."""
-        return dialect_of(worker.engine if worker else self.settings.engine)
+        return dialect_for(worker.info) if worker else dialect_of(self.settings.engine)
 
     def on_submitted(self, routed: RoutedRequest) -> None:
         if routed.entry is not None and len(self.core.queue) == 1:

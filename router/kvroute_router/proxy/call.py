@@ -10,7 +10,7 @@ from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.uploads import Upload
-from kvroute_router.engines import dialect_of
+from kvroute_router.engines import dialect_for, dialect_of
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.headers import worker_line
@@ -61,6 +61,9 @@ class Call:
         """The head and the body to send to the lease's worker. Raises ApiError."""
         if self.upload.lost:
             raise self.upload.lost
+        if self.route.cache_salt:
+            # In a rollout, this worker's release may not be the one that the request was made for.
+            dialect_for(lease.worker.info).check_salt(self.path)
         changes, lines = {**self.changes, **handoff}, self.header_lines
         if engine_key:
             lines += b"authorization: Bearer %b\r\n" % engine_key.encode()

@@ -13,8 +13,9 @@ from kvroute_router.base.body_budget import BodyBudget
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.uploads import Upload
+from kvroute_router.engines import dialect_of
 from kvroute_router.models.pool import ModelPool
-from kvroute_router.prompts.request import RESPONSES
+from kvroute_router.prompts.request import CHAT, RESPONSES
 from kvroute_router.proxy import headers
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript, can_continue
@@ -147,6 +148,10 @@ class Handler:
             call.upload.owner = (call.route.tenant, prepared.pool)
         call.is_stored = call.path == RESPONSES and prepared.body.get("store") is not False
         may_continue = self._settings.continue_streams and call.route.is_streaming
+        if may_continue and call.path == CHAT:
+            may_continue = dialect_of(
+                call.route.engine or prepared.pool.settings.engine
+            ).continues_chats
         if may_continue and can_continue(call.path, prepared.body):
             call.transcript = Transcript()
         return prepared.pool

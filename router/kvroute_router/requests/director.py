@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import hashlib
 import logging
 import math
 import time
@@ -20,6 +19,7 @@ from kvroute_router.base.refusals import NO_WORKER
 from kvroute_router.engines.dialect import refuse_client_transfers
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.table import Backend, ModelTable
+from kvroute_router.prompts.matcher import Job
 from kvroute_router.prompts.request import (
     RESPONSES,
     is_batch,
@@ -84,8 +84,9 @@ class Director:
             body = await asyncio.to_thread(bodies.decode, raw)
         _check_counts(path, body)
         refuse_client_transfers(body)
-        changes = {} if work is Work.COUNT else _deliberate_changes(body, identity)
+        changes = {} if work is Work.COUNT else _deliberate_changes(body)
         route.model = _text(body, "model") or None
+        route.cache_salt = identity.salt if identity else None
         if path == RESPONSES:
             route.previous_response_id = _text(body, "previous_response_id")
         # A key for the router is no business of the engines'.
@@ -123,14 +124,18 @@ class Director:
             body["model"] = changes["model"] = model
         spokesman = pool.core.fleet.spokesman(model)
         dialect, route.engine = pool.dialect(spokesman), spokesman.engine if spokesman else None
-        route.model, edits = dialect.edit_request(path, body, pool.core.fleet.model_names)
+        names, key_salt = pool.core.fleet.model_names, route.cache_salt or ""
+        route.model, route.cache_salt, edits = dialect.edit_request(path, body, names, key_salt)
         changes.update(edits)
         if refusal := pool.core.check_model(route.model):
             raise ApiError.of(refusal)
+        # With no worker yet, only the one that comes can tell.
+        if route.cache_salt and spokesman is not None:
+            dialect.check_salt(path, pool.prompts.model_type)
         if changes:
             raw = bodies.edit(raw, changes)
-            body.update(changes)
-        route.cache_salt = _text(body, "cache_salt")
+            body = {name: v for name, v in (body | changes).items() if v is not bodies.REMOVE}
+        route.follows_rank = dialect.follows_rank(path)
         route.is_streaming = body.get("stream") is True
         work = PATHS[path]
         used = None if work is Work.COUNT else route.model or pool.base_model or ""
@@ -148,9 +153,8 @@ class Director:
         route.may_split = dialect.may_split(path, body)
         try:
             await check_length(body, len(raw), pool.core.fleet)
-            route.prompts = await pool.prompts.prompts(
-                path, body, raw, dialect, authorization, route.priority
-            )
+            job = Job(path, body, raw, dialect, authorization, route.priority)
+            route.prompts, route.trial, route.fallback_reason = await pool.matcher.match(job)
         except PromptError as error:
             route.fallback_reason = error.reason
         except Exception as error:
@@ -245,13 +249,9 @@ def _check_counts(path: str, body: dict[str, Any]) -> None:
         raise ApiError(400, "too_many_prompts", f"The limit is {MAX_BATCH_PROMPTS} prompts.")
 
 
-def _deliberate_changes(body: dict[str, Any], identity: Identity | None) -> dict[str, Any]:
+def _deliberate_changes(body: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     # With this, vLLM announces its hits as new copies, which it then never removes.
     if isinstance(extra := body.get("vllm_xargs"), dict) and "kv_cache_report_mode" in extra:
         changes["vllm_xargs"] = {k: v for k, v in extra.items() if k != "kv_cache_report_mode"}
-    if identity is not None and identity.salt:
-        own = _text(body, "cache_salt")
-        both = hashlib.sha256(f"{identity.salt}\n{own}".encode()).hexdigest()
-        changes["cache_salt"] = both if own else identity.salt
     return changes

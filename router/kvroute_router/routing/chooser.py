@@ -98,7 +98,8 @@ class Chooser:
 
     def plan(self, request: RouteRequest, rng: random.Random, now: float) -> Plan | None:
         """None when no worker can take the request."""
-        policy = _BY_LOAD if request.by_load or request.fallback_reason else self._core.policy
+        is_blind = request.by_load or (request.fallback_reason and not request.prompts)
+        policy = _BY_LOAD if is_blind else self._core.policy
         if request.may_split and (plan := self._split(request, policy, rng, now)):
             return plan
         group = self._able("whole", request, now)

@@ -13,6 +13,7 @@ from kvroute_router.routing.blame.trials import Trials
 from kvroute_router.routing.chooser import Chooser, Plan
 from kvroute_router.routing.health.cache_room import CacheRoom
 from kvroute_router.routing.health.self_check import SelfCheck
+from kvroute_router.routing.health.token_check import TokenCheck
 from kvroute_router.routing.health.traffic import Traffic
 from kvroute_router.routing.policies import Policy
 from kvroute_router.routing.queue import RequestQueue
@@ -22,6 +23,7 @@ from kvroute_router.routing.routed import OnDecision, RoutedRequest
 from kvroute_router.routing.settings import RoutingSettings
 from kvroute_router.routing.state.bindings import Bindings
 from kvroute_router.routing.state.cache_use import CacheUse
+from kvroute_router.routing.state.chains import Chains
 from kvroute_router.routing.state.forks import Forks
 from kvroute_router.routing.state.in_flight import InFlight
 from kvroute_router.routing.state.latency import LatencyModel
@@ -85,6 +87,8 @@ class RoutingCore:
         self.traffic = Traffic()
         self.cache_room = CacheRoom(self.cache_use, self.traffic, fleet.loads)
         self.self_check = SelfCheck(self.metrics)
+        self.token_check = TokenCheck(self.self_check, self.metrics)
+        self.chains = Chains(self.fleet)
         self.queue = RequestQueue[RoutedRequest](settings.queue_requests, settings.queue_bytes)
         self.admission: Admission = (
             Room(self.latency, settings.saturation_tokens, self.cache_use, self.room_line)

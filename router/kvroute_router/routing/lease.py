@@ -5,6 +5,7 @@ from functools import partial
 
 from kvroute_common.wire import HASH_BYTES
 from kvroute_router.base.metrics import Phase
+from kvroute_router.base.prompt import ChainedPrompt
 from kvroute_router.routing.chooser import Choice
 from kvroute_router.routing.state.in_flight import InFlight
 from kvroute_router.routing.state.latency import LatencyModel
@@ -32,7 +33,10 @@ class Lease:
         self.prompt_tokens = prompt_tokens = self.request.prompt_tokens
         self.cached_tokens = choice.cached_tokens
         self.reusable_tokens = choice.reusable_tokens
-        self.expects_report = target.reports_blocks
+        prompts = self.request.prompts
+        self.has_stand_ins = bool(prompts) and type(prompts[0]) is ChainedPrompt
+        is_placed = self.request.follows_rank or self.pinned_rank is None
+        self.expects_report = target.reports_blocks and is_placed and not self.has_stand_ins
         self.started_at = now
         self.prefilled_at: float | None = None
         self.is_accepted = self.is_ended = False

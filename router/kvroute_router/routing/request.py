@@ -7,7 +7,8 @@ from typing import Protocol
 from kvroute_common.hashing import chain, root_seed
 from kvroute_common.wire import Engine
 from kvroute_router.base.faults import Fault, Kind
-from kvroute_router.base.prompt import Prompt
+from kvroute_router.base.kinds import Trial
+from kvroute_router.base.prompt import Prompt, matched_by
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
@@ -40,10 +41,13 @@ class RouteRequest:
     cache_salt: str | None = None
     is_streaming: bool = True
     body_bytes: int = 0
-    # Route by load alone: there is no cache to match (embeddings), or see `fallback_reason`.
+    # Route by load alone: there is no cache to match (embeddings).
     by_load: bool = False
-    # Why there are no prompts, as a label from a small fixed set.
+    # Why nobody could tokenize it, as a label from a small fixed set.
     fallback_reason: str | None = None
+    trial: Trial | None = None
+    # Whether an engine with several ranks runs it on the one that we name.
+    follows_rank: bool = True
     # Whether prefill may run on another worker.
     may_split: bool = False
     session_id: str | None = None
@@ -79,7 +83,7 @@ class RouteRequest:
         """The first prompt's block hashes."""
         key = (block_size, adapter)
         if key not in self._hashes:
-            tokens = self.prompts[0].tokens if self.prompts else b""
+            tokens = matched_by(self.prompts[0]) if self.prompts else b""
             self._hashes[key] = chain(tokens, block_size, root_seed(adapter, self.cache_salt))
         return self._hashes[key]
 

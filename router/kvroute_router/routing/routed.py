@@ -87,10 +87,11 @@ class RoutedRequest:
         if request.session_id is not None and lease is self.lease:
             core.sessions.bind(request.session_id, lease.worker.id, target.rank, now)
             core.in_flight.has_news = True
-        # Only now, because a request that engines refuse too says nothing about our tokenizer.
-        if lease is self.lease and not request.by_load and request.fallback_reason != "too_long":
-            core.self_check.record("tokenized", request.fallback_reason is None)
-        if lease.hashes and target.routing != "exact" and not target.is_removed:
+        if lease is self.lease and not request.by_load:
+            core.token_check.on_accepted(request, now)
+        if request.trial is not None and request.trial.way == "chain":
+            self._remember_chain(lease, now)
+        elif lease.hashes and target.routing != "exact" and not target.is_removed:
             core.fleet.remember(target, lease.hashes, now)
 
     def first_token(self, now: float) -> None:
@@ -135,12 +136,12 @@ class RoutedRequest:
         if not prompt or len(prompts) != 1 or self.request.by_load:
             return
         if prompts[0].exact:
-            core.self_check.record("prompt_length", prompt == lease.prompt_tokens)
+            core.token_check.record(self.request, "prompt_length", prompt == lease.prompt_tokens)
         # The decode side counts transferred blocks as cached.
         if cached is None or lease.phase == "decode":
             return
         core.traffic.reported_hit_rate.add(cached, prompt, lease.started_at)
-        if lease.expects_report and prompts[0].exact:
+        if lease.expects_report and prompts[0].exact and self._trusts_tokens:
             core.self_check.record("cached_tokens", _was_predicted(lease, cached))
 
     def stored_response(self, lease: Lease, response_id: str, now: float) -> None:
@@ -253,7 +254,8 @@ class RoutedRequest:
         """The engine's events have named the prompt's last block."""
         lease.withdraw_blocks()
         lease.target.unconfirmed_prompts = 0
-        self.core.self_check.record("blocks_reported", True)
+        if not lease.has_stand_ins:
+            self.core.token_check.record(self.request, "blocks_reported", True)
         if not self.request.is_streaming and lease.phase == "both" and not lease.is_ended:
             self._on_prefilled(lease, now)
 
@@ -270,11 +272,23 @@ class RoutedRequest:
             return
         lease.withdraw_blocks()
         if was_due:
-            target.unconfirmed_prompts += 1
+            target.unconfirmed_prompts += self._trusts_tokens
             # Silence is a different fault from events about other blocks.
             target.is_eventless = target.stored_at < lease.started_at
             if not target.is_eventless:
-                self.core.self_check.record("blocks_reported", False)
+                # Its tokens are wrong, but the next turn's will be wrong in the same way.
+                if self.request.trial is not None and self.request.trial.way != "chain":
+                    self._remember_chain(lease, now)
+                self.core.token_check.record(self.request, "blocks_reported", False)
+
+    @property
+    def _trusts_tokens(self) -> bool:
+        trial = self.request.trial
+        return trial is None or (trial.way != "chain" and trial.is_current)
+
+    def _remember_chain(self, lease: Lease, now: float) -> None:
+        self.core.chains.add(lease.target, lease.hashes, now)
+        self.core.in_flight.has_news = True
 
     def _on_prefilled(self, lease: Lease, now: float) -> None:
         if lease.prefilled_at is not None:

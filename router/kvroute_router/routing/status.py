@@ -39,6 +39,7 @@ def pool_status(
         ttft_mean_ms=1000 * sum(ttfts) / len(ttfts) if ttfts else None,
         ttft_p90_ms=1000 * ttfts[len(ttfts) * 9 // 10] if ttfts else None,
         errors=dict(core.metrics.error_totals),
+        matched_by=core.token_check.shares(now),
         cache_routing=health or RoutingHealth(),
         working_set=core.cache_use.working_set(),
         return_chance=core.cache_use.return_chance,

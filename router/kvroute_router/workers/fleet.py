@@ -186,12 +186,13 @@ class Fleet:
             worker.standing.lift_bars()
         self._regroup()
 
-    def remember(self, target: Target, hashes: bytes, now: float) -> None:
+    def remember(self, target: Target, hashes: bytes, now: float, is_chain: bool = False) -> None:
         """Notes a prompt that the target ran, in case its events never say so."""
         if target.history is None:
             target.history = GuessedCache(self.guesses, now)
             self._regroup()
         target.history.add(hashes, now)
+        target.history.has_chains |= is_chain
         if target.history.age(target.capacity_blocks, now):
             self._regroup()
 
@@ -202,7 +203,9 @@ class Fleet:
         self.restricted = {worker for worker in self.restricted if worker.standing.review_bars(now)}
         for target in self.targets():
             if history := target.history:
-                if target.routing == "exact" or history.is_expired(now):
+                if (target.routing == "exact" and not history.has_chains) or history.is_expired(
+                    now
+                ):
                     self._drop_history(target)
                 elif history.age(target.capacity_blocks, now):
                     self._regroup()

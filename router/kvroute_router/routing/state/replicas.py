@@ -14,6 +14,7 @@ from kvroute_common.wire import Count, Name, Rank
 from kvroute_router.routing.blame.quarantine import SharedHold
 from kvroute_router.routing.state.bindings import SharedBinding
 from kvroute_router.routing.state.cache_use import SharedUse
+from kvroute_router.routing.state.chains import SharedChain
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
 from kvroute_router.workers import loads
 from kvroute_router.workers.worker import Target
@@ -61,6 +62,7 @@ class RouterShare(msgspec.Struct, frozen=True, omit_defaults=True):
     responses: list[SharedBinding] = []
     quarantined: list[SharedHold] = []
     uses: list[SharedUse] = []
+    chains: list[SharedChain] = []
 
 
 _NO_LOAD = SharedLoad("", 0, 0, 0, 0)
@@ -98,7 +100,6 @@ class Replicas:
         elif not (self._others and in_flight.has_news and now >= self._may_share_at):
             return None
         self._seq += 1
-        in_flight.has_news = False
         saved_up_at = now - BURST_SHARES * MIN_GAP_SECONDS
         self._may_share_at = max(self._may_share_at, saved_up_at) + MIN_GAP_SECONDS
         promises = (promise for awaited in in_flight.awaited.values() for promise in awaited)
@@ -111,7 +112,9 @@ class Replicas:
             core.responses.share(now, with_repeats=is_full),
             core.judge.quarantine.share(now),
             core.cache_use.share(is_heard=bool(self._others)),
+            chains=core.chains.share(),
         )
+        in_flight.has_news = bool(core.chains)
         return wire.encode(share)
 
     def on_message(self, payload: bytes, now: float) -> bool:
@@ -136,6 +139,7 @@ class Replicas:
         self._core.responses.merge(share.responses, now)
         self._core.judge.quarantine.merge(share.quarantined, now)
         self._core.cache_use.merge(share.uses, now)
+        self._core.chains.merge(share.chains, now)
         self._replace_promises(replica, share.promises)
         self._replace_loads(replica, share.loads, now)
         return True
