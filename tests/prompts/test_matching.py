@@ -23,7 +23,7 @@ def image(path, name):
 
 
 def plain_turn(path, number, turn):
-    question = said("user", words(30 if turn else 200, 1000 * number + turn))
+    question = said("user", words(30 if turn else 200, 300 * number + turn))
     return [said("assistant", words(9, turn)), question] if turn else [question]
 
 
@@ -130,7 +130,7 @@ async def test_with_an_unknown_tool_type_which_leaves_other_requests_exact(monke
         assert await share_found(pool, RESPONSES, turn_with_novel_call, tools=[NOVEL_TOOL]) >= 0.95
         ways = await pool.requests_by_way()
         assert ways["engine" if renders else "chain"] >= CONVERSATIONS * (TURNS - 1)
-        assert await share_found(pool, RESPONSES, plain_turn, first=100) == 1
+        assert await share_found(pool, RESPONSES, plain_turn, first=CONVERSATIONS) == 1
         assert await pool.requests_by_way() == ways | {
             "router": ways["router"] + CONVERSATIONS * TURNS
         }

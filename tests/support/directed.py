@@ -16,9 +16,8 @@ from kvroute_router.routing.policies import load_policy
 
 class Directed:
     def __init__(self, pool):
-        self.pool, self.core, table = pool, pool.core, ModelTable()
-        table.put(pool.settings.pool, pool)
-        self.director = Director(table)
+        self.pool, self.core = pool, pool.core
+        self.director = Director(ModelTable(pool))
 
     def join(self, name, engine, version="", ranks=1, **traits):
         states = tuple(RankState(rank, 1, 0) for rank in range(ranks))

@@ -3,7 +3,7 @@
 import contextlib
 
 from kvroute.local_pool import local_pool
-from kvroute_router.base.kinds import WAYS
+from kvroute_router.base.shapes import WAYS
 from kvroute_router.config import RouterConfig
 from kvroute_sidecar.config import SidecarConfig
 from support.mockers import ANY_PORT, mocker_starter

@@ -152,7 +152,7 @@ def _explain(choice: Choice) -> dict[str, Any]:
         "prompt_tokens": prompt_tokens,
         "prefix_hit_rate": choice.cached_tokens / prompt_tokens if prompt_tokens else 0.0,
         "reason": choice.reason,
-        "matched_by": trial.way if (trial := candidates.request.trial) else "load",
+        "matched_by": matching.way if (matching := candidates.request.matching) else "load",
         "fallback_reason": candidates.request.fallback_reason,
         "candidates": [
             {

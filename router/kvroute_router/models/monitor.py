@@ -58,7 +58,7 @@ class Monitor:
                 self._extend_timeline()
 
     async def _compare_tokens_if_they_differ(self) -> None:
-        worker, demotions = self._core.fleet.spokesman(None), self._matcher.kinds.demotions
+        worker, demotions = self._core.fleet.spokesman(None), self._matcher.shapes.demotions
         is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
         has_doubt = demotions != self._compared_demotions or self._is_worked_around()
         if worker is not None and is_due and (has_doubt or tokens_differ(self._core)):

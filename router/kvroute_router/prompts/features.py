@@ -1,8 +1,8 @@
-"""Sorts requests into kinds by their shape, with no knowledge of what any engine does with it."""
+"""Sorts requests by their shape, with no knowledge of what any engine does with it."""
 
 from typing import Any
 
-from kvroute_router.base.kinds import Kind
+from kvroute_router.base.shapes import Shape
 from kvroute_router.prompts import request
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.renderer import Renderer
@@ -45,7 +45,7 @@ def _features(path: str, body: Json) -> set[Any]:
     return features
 
 
-def kind_of(path: str, body: Json, renderer: Renderer) -> Kind:
+def shape_of(path: str, body: Json, renderer: Renderer) -> Shape:
     """It holds hashes, so that its size is bounded and it keeps nothing that a client wrote."""
     try:
         features = _features(path, body)

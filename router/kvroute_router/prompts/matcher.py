@@ -6,12 +6,12 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from kvroute_router.base.kinds import Kind, Kinds, Trial, Way
 from kvroute_router.base.prompt import ChainedPrompt, Prompt, PromptError, Reason
+from kvroute_router.base.shapes import Matching, Shape, Shapes, Way
 from kvroute_router.prompts import chain, request
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.comparison import SAMPLE_CHAT, Diagnosis
-from kvroute_router.prompts.features import kind_of
+from kvroute_router.prompts.features import shape_of
 from kvroute_router.prompts.media import InseparableError, MediaTokens
 from kvroute_router.prompts.renderer import Renderer
 from kvroute_router.prompts.request import CHAT
@@ -40,14 +40,14 @@ class Job(NamedTuple):
 
 class Match(NamedTuple):
     prompts: list[Prompt]
-    trial: Trial
+    matching: Matching
     # Why nobody could tokenize the request, so that all of it is a chain.
     reason: Reason | None = None
 
 
 class Matcher:
     def __init__(self, service: PromptService) -> None:
-        self.kinds = Kinds()
+        self.shapes = Shapes()
         self._service = service
         self._media = MediaTokens(service.engines)
         self._logged_reasons: set[Reason] = {"no_tokenizer"}
@@ -56,30 +56,30 @@ class Matcher:
 
     async def match(self, job: Job) -> Match:
         """Raises PromptError for a request with nothing to chain."""
-        kind = kind_of(job.path, job.body, job.renderer)
-        intended = self.kinds.way(kind)
+        shape = shape_of(job.path, job.body, job.renderer)
+        intended = self.shapes.way(shape)
         reason: Reason | None = None
-        if intended == "engine" and (prompts := await self._theirs_instead(job, kind)):
+        if intended == "engine" and (prompts := await self._theirs_instead(job, shape)):
             way: Way = "engine"
         else:
             try:
-                prompts, way = await self._ours_first(job, kind)
+                prompts, way = await self._ours_first(job, shape)
             except PromptError as error:
                 prompts, way, reason = [await self._chain(job, error)], "chain", error.reason
             if intended != "router":
                 way = "chain"
         if isinstance(prompts[0], ChainedPrompt):
             way = "chain"
-        return Match(prompts, Trial(self.kinds, kind, intended, way), reason)
+        return Match(prompts, Matching(self.shapes, shape, intended, way), reason)
 
     def doubts_plain_chats(self, renderer: Renderer) -> bool:
-        return self.kinds.way(kind_of(CHAT, _PLAIN_CHAT, renderer)) != "router"
+        return self.shapes.way(shape_of(CHAT, _PLAIN_CHAT, renderer)) != "router"
 
     async def diagnose(self, renderer: Renderer) -> Diagnosis:
         before = self._service.encoder
         diagnosis = await self._service.diagnose(renderer)
         if self._service.encoder is not before:
-            self.kinds.clear()
+            self.shapes.clear()
         return diagnosis
 
     async def _ours(self, job: Job) -> list[Prompt]:
@@ -92,7 +92,7 @@ class Matcher:
             job.path, job.body, job.raw, job.renderer, job.authorization
         )
 
-    async def _ours_first(self, job: Job, kind: Kind) -> tuple[list[Prompt], Way]:
+    async def _ours_first(self, job: Job, shape: Shape) -> tuple[list[Prompt], Way]:
         try:
             prompts = await self._ours(job)
         except PromptError as error:
@@ -108,11 +108,11 @@ class Matcher:
                 encoder = self._service.encoder
                 raise (error if encoder and encoder.files.templates else failure) from None
         if isinstance(first := prompts[0], ChainedPrompt) and job.renderer.has_render_routes:
-            return await self._past_gaps(job, kind, first)
+            return await self._past_gaps(job, shape, first)
         return prompts, "router"
 
     async def _past_gaps(
-        self, job: Job, kind: Kind, prompt: ChainedPrompt
+        self, job: Job, shape: Shape, prompt: ChainedPrompt
     ) -> tuple[list[Prompt], Way]:
         """Asks about each image alone, and about anything else with the whole request."""
         encoder, renderer = self._service.encoder, job.renderer
@@ -124,16 +124,16 @@ class Matcher:
                 fill = self._media.fill(prompt, job.body, encoder, renderer, job.authorization)
                 return [await fill], "router"
             except InseparableError:
-                if self.kinds.way(kind) == "router":
-                    self.kinds.demote(kind)
+                if self.shapes.way(shape) == "router":
+                    self.shapes.demote(shape)
         with contextlib.suppress(PromptError):
             engines = self._service.engines
             tokens = await engines.rendered(job.path, job.body, renderer, job.authorization)
             return [request.whole(tokens)], "engine"
         return [prompt], "chain"
 
-    async def _theirs_instead(self, job: Job, kind: Kind) -> list[Prompt]:
-        """For a kind that we got wrong. Empty if the engines do not tell."""
+    async def _theirs_instead(self, job: Job, shape: Shape) -> list[Prompt]:
+        """For a shape that we got wrong. Empty if the engines do not tell."""
         if time.monotonic() < self._paused_until:
             return []
         try:
@@ -147,7 +147,7 @@ class Matcher:
         self._asked, self._failures = self._asked + 1, 0
         if self._asked % RETRY_OWN_EVERY == 0 and prompts[0].exact:
             with contextlib.suppress(PromptError):
-                self.kinds.judge_own(kind, await self._ours(job) == prompts)
+                self.shapes.judge_own(shape, await self._ours(job) == prompts)
         return prompts
 
     async def _chain(self, job: Job, failure: PromptError) -> Prompt:

@@ -154,7 +154,7 @@ class Director:
         try:
             await check_length(body, len(raw), pool.core.fleet)
             job = Job(path, body, raw, dialect, authorization, route.priority)
-            route.prompts, route.trial, route.fallback_reason = await pool.matcher.match(job)
+            route.prompts, route.matching, route.fallback_reason = await pool.matcher.match(job)
         except PromptError as error:
             route.fallback_reason = error.reason
         except Exception as error:

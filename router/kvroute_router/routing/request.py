@@ -7,8 +7,8 @@ from typing import Protocol
 from kvroute_common.hashing import chain, root_seed
 from kvroute_common.wire import Engine
 from kvroute_router.base.faults import Fault, Kind
-from kvroute_router.base.kinds import Trial
 from kvroute_router.base.prompt import Prompt, matched_by
+from kvroute_router.base.shapes import Matching
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
@@ -45,7 +45,7 @@ class RouteRequest:
     by_load: bool = False
     # Why nobody could tokenize it, as a label from a small fixed set.
     fallback_reason: str | None = None
-    trial: Trial | None = None
+    matching: Matching | None = None
     # Whether an engine with several ranks runs it on the one that we name.
     follows_rank: bool = True
     # Whether prefill may run on another worker.

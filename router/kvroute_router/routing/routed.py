@@ -89,7 +89,7 @@ class RoutedRequest:
             core.in_flight.has_news = True
         if lease is self.lease and not request.by_load:
             core.token_check.on_accepted(request, now)
-        if request.trial is not None and request.trial.way == "chain":
+        if request.matching is not None and request.matching.way == "chain":
             self._remember_chain(lease, now)
         elif lease.hashes and target.routing != "exact" and not target.is_removed:
             core.fleet.remember(target, lease.hashes, now)
@@ -277,14 +277,14 @@ class RoutedRequest:
             target.is_eventless = target.stored_at < lease.started_at
             if not target.is_eventless:
                 # Its tokens are wrong, but the next turn's will be wrong in the same way.
-                if self.request.trial is not None and self.request.trial.way != "chain":
+                if self.request.matching is not None and self.request.matching.way != "chain":
                     self._remember_chain(lease, now)
                 self.core.token_check.record(self.request, "blocks_reported", False)
 
     @property
     def _trusts_tokens(self) -> bool:
-        trial = self.request.trial
-        return trial is None or (trial.way != "chain" and trial.is_current)
+        matching = self.request.matching
+        return matching is None or (matching.way != "chain" and matching.is_current)
 
     def _remember_chain(self, lease: Lease, now: float) -> None:
         self.core.chains.add(lease.target, lease.hashes, now)

@@ -1,12 +1,12 @@
 """Passes on what engines report about a request's tokens, and counts how requests are matched."""
 
-from kvroute_router.base.kinds import WAYS
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.recent import RecentSum
+from kvroute_router.base.shapes import WAYS
 from kvroute_router.routing.health.self_check import Check, SelfCheck
 from kvroute_router.routing.request import RouteRequest
 
-# With these, the fault lies with one kind of request, and the chain has taken it over.
+# With these, the fault lies with one shape of request, and the chain has taken it over.
 _ODD_REQUEST = ("invalid_request", "unsupported", "template")
 
 
@@ -23,24 +23,24 @@ class TokenCheck:
 
     def on_accepted(self, request: RouteRequest, now: float) -> None:
         """Only now, because a request that engines refuse too says nothing about our tokenizer."""
-        trial, reason = request.trial, request.fallback_reason
-        recent, counter = self._ways[trial.way if trial else "load" if reason else "router"]
+        matching, reason = request.matching, request.fallback_reason
+        recent, counter = self._ways[matching.way if matching else "load" if reason else "router"]
         recent.add(1, now)
         counter.inc()
         if reason != "too_long":
-            is_odd = trial is not None and reason in _ODD_REQUEST
+            is_odd = matching is not None and reason in _ODD_REQUEST
             self._self_check.record("tokenized", reason is None or is_odd)
-        if trial is not None and reason == "invalid_request" and trial.is_current:
-            trial.report(False)
+        if matching is not None and reason == "invalid_request" and matching.is_current:
+            matching.report(False)
 
     def record(self, request: RouteRequest, check: Check, agrees: bool) -> None:
         """The pool's own check hears only of tokens that are still relied on."""
-        trial = request.trial
-        if trial is None:
+        matching = request.matching
+        if matching is None:
             self._self_check.record(check, agrees)
-        elif trial.is_current:
-            if trial.way != "chain":
+        elif matching.is_current:
+            if matching.way != "chain":
                 self._self_check.record(check, agrees)
-            trial.report(agrees)
-            if not agrees and not trial.is_current:
+            matching.report(agrees)
+            if not agrees and not matching.is_current:
                 self._self_check.forget("prompt_length", "blocks_reported")
