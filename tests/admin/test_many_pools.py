@@ -130,7 +130,7 @@ async def test_one_port_serves_every_model_and_a_broken_one_hurts_no_other(start
         if s.value and s.labels["outcome"] == "ok"
     }
     assert served == {"v1": 2, "v2": 2}
-    encoders = [pool.router.table.pools[name].prompts._encoder for name in ("v1", "v2")]
+    encoders = [pool.router.table.pools[name].prompts.encoder for name in ("v1", "v2")]
     assert encoders[0].cache is encoders[1].cache
 
 

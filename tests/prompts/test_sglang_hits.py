@@ -21,8 +21,12 @@ REFUSED = {
     "lora/responses-colon": "adapter_unsupported",
     "lora/responses-lora-path": "adapter_unsupported",
 }
-# They were recorded as sent. The router would have changed them, and then they run differently.
-EDITED = {"cache_salt/extra-key-again", "lora/messages-lora-path"}
+# They, or the request before, were recorded as sent. The router would have changed them.
+EDITED = {
+    "cache_salt/extra-key-again",
+    "cache_salt/same-prompt-without-key",
+    "lora/messages-lora-path",
+}
 
 
 async def test_every_request_is_predicted_exactly_or_refused():

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvroute_router.base.prompt import PromptError
-from kvroute_router.engines.trtllm import chat as trtllm
 from kvroute_router.prompts import load_encoder
+from kvroute_router.prompts.chat import apply_template
 from kvroute_router.prompts.template import ChatTemplate
 from support import transformers_reference as reference
 from support.prompt_cases import ASK, CALL, COMPLETIONS, SMOL, SYSTEM, TOOL, said, unpack
@@ -115,9 +115,11 @@ def test_a_models_template_renders_as_in_transformers(encoders, expected, name):
     template = ChatTemplate(text, encoders[SMOL].files.special_tokens)
 
     def render(chat):
-        # Of the dialects, this one hands these chats to the template unchanged.
+        arguments = chat.get("chat_template_kwargs", {})
         try:
-            return trtllm.render(chat, template).text
+            return apply_template(
+                template, chat, chat["messages"], chat.get("tools"), arguments
+            ).text
         except PromptError:
             return None
 

@@ -95,7 +95,7 @@ async def test_a_completion_goes_on_with_the_tokens_that_are_left(proxy, prompt)
 
 async def test_no_start_token_lands_inside_a_continued_sglang_prompt(proxy, monkeypatch):
     await proxy.start(continue_streams=True)
-    encoder = proxy.prompts._encoder
+    encoder = proxy.prompts.encoder
     monkeypatch.setattr(encoder._tokenizer, "opening", encoder.encode_text("<|pad|>"))
     await proxy.add(breaking(text_event(" the")), engine="sglang")
     second = await proxy.add(ending(), engine="sglang")

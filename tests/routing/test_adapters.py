@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvroute_router.models.adapters import follow_adapters
-from kvroute_router.routing.core import ADAPTER_WAIT_SECONDS
+from kvroute_router.routing.waiting import ADAPTER_WAIT_SECONDS
 from support.pool import Pool, tokens
 from support.waiting import until
 

@@ -172,9 +172,14 @@ _RESPONSES = {
     "no-effort": {"input": "Hi.", "reasoning": {"effort": "none"}},
 }
 
-ALL_CASES = {
+_WITH_LIMITS = {
     **CASES,
     **{f"chat+/{name}": (CHAT, body | {"max_tokens": 1}) for name, body in _CHATS.items()},
     **{f"messages+/{n}": (MESSAGES, body | {"max_tokens": 1}) for n, body in _MESSAGES.items()},
-    **{f"responses+/{n}": (RESPONSES, b | {"max_output_tokens": 1}) for n, b in _RESPONSES.items()},
+    **{f"responses+/{name}": (RESPONSES, body) for name, body in _RESPONSES.items()},
+}
+# SGLang 0.5.23 refuses a response of one token.
+ALL_CASES = {
+    name: (path, body | {"max_output_tokens": 4} if path == RESPONSES else body)
+    for name, (path, body) in _WITH_LIMITS.items()
 }

@@ -5,6 +5,7 @@ import contextlib
 from kvroute.local_pool import local_pool
 from kvroute_router.base.shapes import WAYS
 from kvroute_router.config import RouterConfig
+from kvroute_router.proxy.settings import ProxySettings
 from kvroute_sidecar.config import SidecarConfig
 from support.mockers import ANY_PORT, mocker_starter
 from support.prompt_cases import CHAT
@@ -73,7 +74,12 @@ async def three_workers(tokenizer="builtin", chat_template=None, **mocker):
             for number, engine in enumerate(engines)
         ]
         config = RouterConfig(
-            port=0, admin_port=0, tokenizer=tokenizer, chat_template=chat_template, min_workers=3
+            port=0,
+            admin_port=0,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            min_workers=3,
+            proxy=ProxySettings(engine_api_key=KEY),
         )
         async with local_pool(config, sidecars) as router:
             await router.wait_until_ready()

@@ -31,8 +31,6 @@ class InseparableError(Exception):
 
 
 def _chat_of(part: Json) -> Json:
-    if part.get("type") == "input_image":
-        part = {"type": "image_url", "image_url": {"url": part.get("image_url")}}
     content = [part, {"type": "text", "text": "a"}]
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
 

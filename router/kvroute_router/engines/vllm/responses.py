@@ -13,11 +13,14 @@ from kvroute_router.prompts.template import ChatTemplate
 _LOADS_TOOLS = (0, 35)
 
 
+def _chat_part(part: Json) -> Json:
+    if part["type"] == "input_image":
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+    return part | {"type": "text"} if part["type"] in ("input_text", "output_text") else part
+
+
 def _chat_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = ("input_text", "output_text")
-    return [part | {"type": "text"} if part["type"] in texts else part for part in content]
+    return [_chat_part(part) for part in content] if isinstance(content, list) else content
 
 
 def _called_function(item: Json) -> Json | None:
