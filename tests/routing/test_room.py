@@ -185,6 +185,8 @@ def test_the_status_gives_the_working_set_and_what_to_add():
     assert (fits.cache_room.ok, outgrown.cache_room.reason) == (True, "Outgrown")
     assert "from 2 to 4 workers" in outgrown.cache_room.message
     assert Crowded(120).status.working_set < 0.01
+    unknown = pool_status(Pool(0).core, 0)
+    assert (unknown.working_set, unknown.cache_room) == (None, None)
 
 
 def test_a_full_cache_beside_empty_ones_is_reported_with_its_share_of_the_traffic():

@@ -141,7 +141,7 @@ def _cache_room(seen: Observed) -> list[Condition]:
     if not found or not seen.all_routers_asked:
         return []
     worst = min(found, key=lambda each: each.ok)
-    message = worst.message or "the caches hold the active conversations"
+    message = worst.message or "conversations are not short of cache"
     return [Condition("CacheRoom", "True" if worst.ok else "False", worst.reason, message)]
 
 

@@ -21,7 +21,7 @@ def pool_status(
     ttfts = traffic.recent_ttfts(now)
     counted_hit_rate = fleet.hit_rate.value
     is_idle = not core.in_flight.open_leases and not core.queue
-    busy_at = core.last_busy_at
+    busy_at, working_set = core.last_busy_at, core.cache_use.working_set()
     return PoolStatus(
         router=core.replicas.router_id,
         ready=is_ready,
@@ -41,10 +41,10 @@ def pool_status(
         errors=dict(core.metrics.error_totals),
         matched_by=core.token_check.shares(now),
         cache_routing=health or RoutingHealth(),
-        working_set=core.cache_use.working_set(),
+        working_set=working_set,
         return_chance=core.cache_use.return_chance,
         waiting_for_room=core.queue.waiting_for_room,
-        cache_room=core.cache_room.health,
+        cache_room=None if working_set is None else core.cache_room.health,
     )
 
 

@@ -42,7 +42,7 @@ function show({ pool, policy, models, status, workers, timeline }) {
   const health = status.cache_routing;
   byId("pool").textContent = [`pool ${pool}`, `policy ${policy}`, ...models].join(" · ");
   if (!status.ready) showHealth(false, "Not ready", "");
-  else if (health.ok && !status.cache_room.ok) showHealth(false, status.cache_room.reason, status.cache_room.message);
+  else if (health.ok && status.cache_room?.ok === false) showHealth(false, status.cache_room.reason, status.cache_room.message);
   else showHealth(health.ok, health.ok ? "Cache routing is exact" : health.reason, health.message);
   byId("hit-rate").textContent = percent(status.actual_hit_rate);
   byId("ttft").textContent = duration(status.ttft_mean_ms);
