@@ -100,6 +100,8 @@ def test_a_model_with_no_template_still_tokenizes_text(model_folder, encoder):
         ({"tokenizer_config.json": []}, "must hold a JSON object"),
         ({"chat_template.jinja": "a\n{% for %}"}, "not valid Jinja: line 2"),
         ({"chat_template.jinja": "{{ 1 | no_such_filter }}"}, "no_such_filter"),
+        ({"chat_template.jinja": f"{{{{ {'[' * 400}{']' * 400} }}}}"}, "nested too deeply"),
+        ({"chat_template.jinja": "{% for a in b %}" * 30 + "{% endfor %}" * 30}, "too deeply"),
     ],
 )
 def test_a_broken_file_is_named(model_folder, files, cause):

@@ -17,6 +17,7 @@ from kvroute_router.base.prompt import PromptError
 from kvroute_router.prompts import template_traits
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
 _PLAIN_TYPES = (LoopContext, Namespace)
 
 
@@ -37,6 +38,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -79,6 +82,9 @@ class ChatTemplate:
             raise UserError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from error
+        except (RecursionError, SyntaxError):
+            # Jinja compiles it to Python, which has limits of its own.
+            raise UserError("the chat template is nested too deeply") from None
         # Jinja would walk its chain of globals for every render, a third of a short chat's cost.
         self._template.globals = {}
         self._text = text

@@ -9,7 +9,10 @@ MAX_CAPACITY_BLOCKS = 2**20
 
 
 class GuessedCache:
-    """Approximates an LRU with two generations, each up to half the engine's cache."""
+    """Two generations, each up to the engine's cache, so that it forgets nothing an LRU would hold.
+
+    A wrong guess costs what a miss would have anyway. A forgotten one moves a conversation.
+    """
 
     def __init__(self, index: BlockIndex, now: float) -> None:
         self._index = index
@@ -26,7 +29,7 @@ class GuessedCache:
     def age(self, capacity_blocks: int, now: float) -> bool:
         """Drops the older generation when the newer is full or old. Returns whether it did."""
         newer, older = self.holders
-        limit = min(capacity_blocks or DEFAULT_CAPACITY_BLOCKS, MAX_CAPACITY_BLOCKS) // 2
+        limit = min(capacity_blocks or DEFAULT_CAPACITY_BLOCKS, MAX_CAPACITY_BLOCKS)
         if self._index.digest(newer)[0] <= limit and now - self._started_at < GENERATION_SECONDS:
             return False
         self._index.close(older)
