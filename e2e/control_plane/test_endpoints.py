@@ -102,5 +102,7 @@ def test_the_operator_runs_without_the_gateway_api_and_takes_it_up_later(kube, n
         assert not condition(model.get(), "Gateway")
     finally:
         kube.kubectl("delete", "crd", *names(GATEWAY_CRDS))
+    # Its watches are refused now, so it exits for the kubelet to start it again.
+    wait_for(lambda: operator.has_exited, "the operator to exit")
+    release.start().wait_until_leading()
     endpoint.wait_for_condition("Gateway", "False", naming="no CRD for")
-    assert operator.health() == 200
