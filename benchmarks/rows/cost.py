@@ -52,7 +52,7 @@ async def _request_costs(router: Router, words: Vocabulary) -> dict[str, float]:
     }
 
 
-async def router_costs(setup: Setup, name: str, start: routers.Start) -> dict[str, float]:
+async def _costs(setup: Setup, name: str, start: routers.Start) -> dict[str, float]:
     words = Vocabulary(setup.peers.model)
     async with Rig(setup, name) as rig:
         engines = await start_workers(rig, WORKERS)
@@ -71,8 +71,8 @@ async def router_costs(setup: Setup, name: str, start: routers.Start) -> dict[st
 
 
 async def measure(setup: Setup) -> list[Row]:
-    ours = await router_costs(setup, "kvroute", routers.kvroute)
-    theirs = {VLLM_ROUTER: await router_costs(setup, "vllm-router", routers.vllm_router)}
+    ours = await _costs(setup, "kvroute", routers.kvroute)
+    theirs = {VLLM_ROUTER: await _costs(setup, "vllm-router", routers.vllm_router)}
     async with Rig(setup, "dynamo") as rig:
         frontend = await routers.dynamo_frontend(rig, WORKERS)
         theirs[DYNAMO] = await _request_costs(frontend, Vocabulary(setup.peers.model))

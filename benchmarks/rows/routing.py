@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     busy_share: float
 
 
-def questions_about_documents() -> Iterator[Arrival]:
+def _questions_about_documents() -> Iterator[Arrival]:
     rng, now_ms = random.Random(1), 0.0
     unique = itertools.count(DOCUMENTS * DOCUMENT_BLOCKS)
     for _ in range(QUESTIONS):
@@ -65,7 +65,7 @@ def questions_about_documents() -> Iterator[Arrival]:
         yield Arrival(now_ms, len(ids) * TRACE_BLOCK_TOKENS, 200, ids)
 
 
-def schedule_of(
+def _schedule(
     arrivals: Iterable[Arrival], speed: float, words: Vocabulary
 ) -> Iterator[tuple[float, Request]]:
     @cache
@@ -80,7 +80,7 @@ def schedule_of(
         yield arrival.timestamp / (1000 * TIME_SCALE * speed), request
 
 
-async def replay(
+async def _replay(
     setup: Setup, name: str, start: routers.Start, schedule: Sequence[tuple[float, Request]]
 ) -> Outcome:
     async with Rig(setup, name.split()[0]) as rig:
@@ -112,9 +112,9 @@ async def _compare(
     hit_limit: float | None,
 ) -> list[Row]:
     """Each figure is held against whichever peer did better on it."""
-    schedule = list(schedule_of(arrivals, speed, Vocabulary(setup.peers.model)))
-    ours = await replay(setup, "kvroute", routers.kvroute, schedule)
-    theirs = {name: await replay(setup, name, start, schedule) for name, start in PEERS.items()}
+    schedule = list(_schedule(arrivals, speed, Vocabulary(setup.peers.model)))
+    ours = await _replay(setup, "kvroute", routers.kvroute, schedule)
+    theirs = {name: await _replay(setup, name, start, schedule) for name, start in PEERS.items()}
     fastest, slowest = sorted(theirs, key=lambda name: theirs[name].ttft_ms)
     worse, better = sorted(theirs, key=lambda name: theirs[name].hit_rate)
     return [
@@ -134,7 +134,7 @@ async def _compare(
     ]
 
 
-def read_trace(trace: Path) -> list[Arrival]:
+def _read(trace: Path) -> list[Arrival]:
     with trace.open(encoding="utf-8-sig") as file:
         lines = itertools.islice(filter(str.strip, file), TRACE_REQUESTS)
         return [Arrival(*map(json.loads(line).__getitem__, Arrival._fields)) for line in lines]
@@ -151,7 +151,7 @@ async def _on_trace(
     what = f"conversation trace at {speed}x"
     if setup.trace is None:
         return _no_trace(what)
-    return await _compare(setup, what, read_trace(setup.trace), speed, ttft_limit, hit_limit)
+    return await _compare(setup, what, _read(setup.trace), speed, ttft_limit, hit_limit)
 
 
 async def with_three_routers(setup: Setup) -> list[Row]:
@@ -159,9 +159,9 @@ async def with_three_routers(setup: Setup) -> list[Row]:
     what = "three routers, conversation trace at 3x"
     if setup.trace is None:
         return _no_trace(what)
-    schedule = list(schedule_of(read_trace(setup.trace), 3, Vocabulary(setup.peers.model)))
-    one = await replay(setup, "one", routers.kvroute, schedule)
-    three = await replay(setup, "three", partial(routers.kvroute, replicas=3), schedule)
+    schedule = list(_schedule(_read(setup.trace), 3, Vocabulary(setup.peers.model)))
+    one = await _replay(setup, "one", routers.kvroute, schedule)
+    three = await _replay(setup, "three", partial(routers.kvroute, replicas=3), schedule)
     return [
         Row(
             f"Mean TTFT at the client, {what}",
@@ -184,5 +184,5 @@ async def at_speed_4(setup: Setup) -> list[Row]:
 
 
 async def with_long_prefixes(setup: Setup) -> list[Row]:
-    arrivals = questions_about_documents()
+    arrivals = _questions_about_documents()
     return await _compare(setup, "16k-token documents", arrivals, 1, ttft_limit=0.6, hit_limit=1.3)
