@@ -12,8 +12,6 @@ class EngineConfig:
     """Sizes are per DP rank."""
 
     cache_tokens: int = 524_288
-    host_cache_tokens: int = 0
-    host_cache: type[HostCache] = CopyingHostCache
     block_size: int = 16
     dp_size: int = 1
     max_num_seqs: int = 256
@@ -27,6 +25,8 @@ class EngineConfig:
     # Decode passes in which nothing else happens are run as one step, of at most this length.
     # No request's timing depends on it, only how often the listener hears of progress.
     max_step_seconds: float = math.inf
+    host_cache_tokens: int = 0
+    host_cache: type[HostCache] = CopyingHostCache
 
     @property
     def capacity_blocks(self) -> int:

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
+from kvroute_router.admin import verdicts
 from kvroute_router.admin.gauges import Gauges
 from kvroute_router.admin.pools import ByPool, describe_pools
 from kvroute_router.base.errors import ApiError
@@ -147,15 +148,25 @@ class AdminPages:
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _dashboard_state(self, request: web.Request) -> web.Response:
-        pool = self._pool(request, or_first=True)
+        pool, awaited = self._pool(request, or_first=True), self._waiting_for()
+        status, lost, policy = self._summary(pool), list(pool.monitor.lost), pool.settings.policy
+        states = [worker.state for worker in pool.core.fleet.workers.values()]
+        unready = "stopping" if self.is_stopping else awaited and f"waiting for {awaited}"
+        requests, failed = pool.core.metrics.ended_requests()
+        failed_share = pool.monitor.failed_share.value or 0.0
         return json_response(
             {
                 "pool": pool.settings.pool,
-                "pools": list(self._table.pools),
-                "policy": pool.settings.policy,
+                "pools": describe_pools(self._table)["pools"],
+                "policy": policy,
                 "models": list(pool.core.fleet.model_names),
-                "status": pool.monitor.summary(),
+                "serving": verdicts.serving(status, states, lost, failed_share, unready)._asdict(),
+                "caching": verdicts.caching(status, states, policy)._asdict(),
+                "status": status,
+                "requests": requests,
+                "failed": failed,
                 "workers": await _targets(pool),
+                "lost": lost,
                 "timeline": [point._asdict() for point in pool.monitor.timeline],
             }
         )

@@ -6,7 +6,6 @@ from typing import Any
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.table import ModelTable
 
@@ -48,13 +47,12 @@ def _figures(pool: ModelPool | None) -> dict[str, Any]:
     if pool is None:
         return {"models": [], "ready_workers": 0}
     fleet, status = pool.core.fleet, pool.monitor.summary()
-    (family,) = pool.core.metrics.requests.collect()
-    totals = [sample for sample in family.samples if sample.name.endswith("_total")]
+    requests, failed = pool.core.metrics.ended_requests()
     return {
         "models": list(fleet.model_names),
         "ready_workers": sum(worker.state == "ready" for worker in fleet.workers.values()),
-        "requests": int(sum(sample.value for sample in totals)),
-        "failed": int(sum(s.value for s in totals if s.labels["outcome"] == Outcome.FAILED)),
+        "requests": requests,
+        "failed": failed,
         "requests_per_second": status.requests_per_second,
         "queued_requests": status.queued_requests,
         "ttft_mean_ms": status.ttft_mean_ms,

@@ -56,6 +56,13 @@ class Metrics:
             phase: PhaseMetrics(self, phase) for phase in get_args(Phase)
         }
 
+    def ended_requests(self) -> tuple[int, int]:
+        """How many have ended, and how many of those failed."""
+        (family,) = self.requests.collect()
+        totals = [sample for sample in family.samples if sample.name.endswith("_total")]
+        failed = (sample for sample in totals if sample.labels["outcome"] == Outcome.FAILED)
+        return int(sum(each.value for each in totals)), int(sum(each.value for each in failed))
+
     def count_refusal(self, status: int, code: str) -> None:
         """Counts a request that the router answered itself, with no lease to count it."""
         is_failure = status >= 500 or status == 429

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
+from kvroute_common.wire import WorkerState
+from kvroute_router.base.recent import RecentRatio
 from kvroute_router.engines import dialect_for
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.prompts.matcher import Matcher
@@ -19,6 +21,10 @@ log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
 TIMELINE_POINTS = 600
+LOST_SECONDS = 300.0
+MAX_LOST_WORKERS = 100
+# Less than this is the fading trace of requests that ended a while ago.
+ACTIVE_REQUESTS_PER_SECOND = 0.01
 COMPARE_AGAIN_SECONDS = 30.0
 
 
@@ -28,6 +34,7 @@ class TimelinePoint(NamedTuple):
     actual_hit_rate: float | None
     ttft_mean_ms: float | None
     ttft_p90_ms: float | None
+    reply_mean_ms: float | None
     queued_requests: int
     in_flight_requests: int
 
@@ -36,6 +43,11 @@ class Monitor:
     def __init__(self, core: RoutingCore, readiness: Readiness, matcher: Matcher, bus: Bus) -> None:
         self.health = RoutingHealth()
         self.timeline: deque[TimelinePoint] = deque(maxlen=TIMELINE_POINTS)
+        # Workers that went without draining, and when.
+        self.lost: dict[str, float] = {}
+        self.failed_share = RecentRatio()
+        self._states: dict[str, WorkerState] = {}
+        self._ended = (0, 0)
         self._core = core
         self._readiness = readiness
         self._matcher = matcher
@@ -56,6 +68,7 @@ class Monitor:
                 await self._compare_tokens_if_they_differ()
                 self._update_health()
                 self._extend_timeline()
+                self._note_losses(time.monotonic())
 
     async def _compare_tokens_if_they_differ(self) -> None:
         worker, demotions = self._core.fleet.spokesman(None), self._matcher.shapes.demotions
@@ -88,10 +101,25 @@ class Monitor:
                 "cache routing is degraded (%s): %s", self.health.reason, self.health.message
             )
 
+    def _note_losses(self, now: float) -> None:
+        workers = self._core.fleet.workers
+        gone = [
+            name for name, was in self._states.items() if name not in workers and was != "draining"
+        ]
+        self._states = {name: worker.state for name, worker in workers.items()}
+        lost = [*self.lost.items(), *((name, now) for name in gone)][-MAX_LOST_WORKERS:]
+        self.lost = {
+            name: at for name, at in lost if name not in workers and now - at < LOST_SECONDS
+        }
+        before, self._ended = self._ended, self._core.metrics.ended_requests()
+        # The extra request lets the share fade in a quiet pool.
+        self.failed_share.add(self._ended[1] - before[1], max(1, self._ended[0] - before[0]), now)
+
     def _extend_timeline(self) -> None:
         status = self.summary()
         # Hit rates keep their last value, which would draw as traffic where there is none.
-        is_active = status.ttft_mean_ms is not None
+        is_active = status.requests_per_second > ACTIVE_REQUESTS_PER_SECOND
+        reply_seconds = self._core.traffic.reply_seconds.value
         self.timeline.append(
             TimelinePoint(
                 time.time(),
@@ -99,6 +127,7 @@ class Monitor:
                 status.actual_hit_rate if is_active else None,
                 status.ttft_mean_ms,
                 status.ttft_p90_ms,
+                1000 * reply_seconds if is_active and reply_seconds else None,
                 status.queued_requests,
                 status.in_flight_requests,
             )

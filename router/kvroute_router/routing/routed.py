@@ -232,6 +232,8 @@ class RoutedRequest:
             lease.withdraw_blocks()
         if had_prefill:
             core.waiting.release(now)
+        if outcome is Outcome.OK and lease is self.lease and not self.request.is_streaming:
+            core.traffic.reply_seconds.add(now - self.request.arrived_at, 1, now)
         self._count(lease, outcome)
 
     def _on_served(self, lease: Lease, now: float) -> None:

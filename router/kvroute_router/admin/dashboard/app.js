@@ -1,9 +1,20 @@
 import { drawChart } from "./chart.js";
-import { count, duration, element, fillTable, percent } from "./dom.js";
+import { byId, count, duration, element, fillTable, percent, targetKey, update } from "./dom.js";
+import { explain } from "./explain.js";
 
 const REFRESH_MS = 1000;
-const byId = (id) => document.getElementById(id);
+const CAUSES = {
+  sick_worker: "sick worker",
+  full_worker: "workers full",
+  no_worker: "no worker",
+  bad_request: "bad request",
+  bad_client: "client's key or limit",
+  router_limit: "router's limit",
+  unclear: "unclear",
+};
 const verdictOf = (isGood, text) => element("span", isGood ? "good" : "bad", text);
+const say = (id, text) => update(byId(id), text);
+let shown = { models: [] };
 
 function bar(text, share) {
   const progress = element("progress");
@@ -17,98 +28,102 @@ function indexState(worker) {
   return verdictOf(worker.routing === "exact", worker.routing);
 }
 
+const ifPresent = (cell) => (worker) => (worker.state === "lost" ? "–" : cell(worker));
 const WORKER_COLUMNS = [
   ["Worker", (w) => w.worker],
-  ["Rank", (w) => w.dp_rank],
-  ["Role", (w) => w.role],
-  ["State", (w) => verdictOf(w.state === "ready", w.state)],
-  ["Index", indexState],
-  ["Traffic", (w) => percent(w.traffic_share)],
-  ["Active", (w) => count(w.active_requests)],
-  ["Waiting", (w) => count(w.waiting_requests)],
-  ["Prefill tokens", (w) => count(w.queued_prefill_tokens)],
-  ["KV in use", (w) => bar(percent(w.kv_usage), w.kv_usage)],
-  ["Cached blocks", (w) => bar(count(w.cached_blocks), w.capacity_blocks ? w.cached_blocks / w.capacity_blocks : 0)],
+  ["State", (w) => verdictOf(w.state === "ready", w.ejected_for ? `ejected: ${w.ejected_for}` : w.state)],
+  ...[
+    ["Rank", (w) => w.dp_rank],
+    ["Role", (w) => w.role],
+    ["Index", indexState],
+    ["Traffic", (w) => percent(w.traffic_share)],
+    ["Active", (w) => count(w.active_requests)],
+    ["Waiting", (w) => count(w.waiting_requests)],
+    ["Prefill tokens", (w) => count(w.queued_prefill_tokens)],
+    ["KV in use", (w) => bar(percent(w.kv_usage), w.kv_usage)],
+    ["Cached blocks", (w) => bar(count(w.cached_blocks), w.capacity_blocks ? w.cached_blocks / w.capacity_blocks : 0)],
+  ].map(([title, cell]) => [title, ifPresent(cell)]),
 ];
 
-function showHealth(isGood, label, problem) {
-  byId("health").className = `badge ${isGood ? "good" : "bad"}`;
-  byId("health").textContent = label;
-  byId("problem").hidden = !problem;
-  byId("problem").textContent = problem;
+const poolLink = (pool) => Object.assign(element("a", "", pool), { href: `?${new URLSearchParams({ pool })}` });
+const POOL_COLUMNS = [
+  ["Pool", (p) => poolLink(p.pool)],
+  ["Models", (p) => p.models.join(", ")],
+  ["Ready workers", (p) => verdictOf(p.ready_workers > 0 && !p.problem, p.problem ?? p.ready_workers)],
+  ["Requests", (p) => count(p.requests)],
+  ["Failed", (p) => count(p.failed)],
+  ["Waiting", (p) => count(p.queued_requests)],
+  ["Hit rate", (p) => percent(p.hit_rate)],
+  ["Mean time to first token", (p) => duration(p.ttft_mean_ms)],
+];
+
+function showAnswers(serving, caching) {
+  for (const [id, { level, label }] of [["serving", serving], ["health", caching]]) {
+    byId(id).className = `answer ${level}`;
+    say(id, label);
+  }
+  const advice = [...serving.advice, ...caching.advice];
+  update(byId("advice"), ...(advice.length ? advice : ["Nothing."]).map((text) => element("li", "", text)));
 }
 
-function show({ pool, policy, models, status, workers, timeline }) {
-  const health = status.cache_routing;
-  byId("pool").textContent = [`pool ${pool}`, `policy ${policy}`, ...models].join(" · ");
-  if (!status.ready) showHealth(false, "Not ready", "");
-  else if (health.ok && status.cache_room?.ok === false) showHealth(false, status.cache_room.reason, status.cache_room.message);
-  else showHealth(health.ok, health.ok ? "Cache routing is exact" : health.reason, health.message);
-  byId("hit-rate").textContent = percent(status.actual_hit_rate);
-  byId("ttft").textContent = duration(status.ttft_mean_ms);
-  byId("rate").textContent = status.requests_per_second.toFixed(1);
-  byId("in-flight").textContent = count(status.in_flight_requests);
-  byId("queued").textContent = count(status.queued_requests);
-  byId("working-set").textContent = percent(status.working_set);
+function waitingReasons({ queued_requests, waiting_for_room }, workers) {
+  const other = workers.some((w) => w.state === "ready") ? "a busy worker" : "a worker to start";
+  const reasons = [[waiting_for_room, "cache room"], [queued_requests - waiting_for_room, other]];
+  return reasons.filter(([number]) => number).map(([number, why]) => `${count(number)} for ${why}`);
+}
+
+function showFigures({ status, workers, timeline, requests, failed }) {
+  // A reply that is not streamed has no first token to time.
+  const isWhole = status.ttft_mean_ms === null && timeline.at(-1)?.reply_mean_ms != null;
+  const errors = Object.entries(status.errors).filter(([, number]) => number);
+  say("hit-rate", percent(status.actual_hit_rate));
+  say("working-set", percent(status.working_set));
+  say("latency-name", isWhole ? "Mean time to a whole reply" : "Mean time to first token");
+  say("latency-title", isWhole ? "Time to a whole reply" : "Time to first token");
+  say("ttft", duration(isWhole ? timeline.at(-1).reply_mean_ms : status.ttft_mean_ms));
+  say("requests", count(requests));
+  say("rate", `${status.requests_per_second.toFixed(1)} a second, ${count(status.in_flight_requests)} in flight`);
+  say("failed", count(failed));
+  const causes = errors.map(([cause, number]) => `${count(number)} ${CAUSES[cause] ?? cause}`);
+  say("errors", causes.length ? `Errors, retried ones too: ${causes.join(", ")}` : "");
+  say("queued", count(status.queued_requests));
+  say("waiting-why", waitingReasons(status, workers).join(", "));
+  const latencies = isWhole ? { mean: "reply_mean_ms" } : { mean: "ttft_mean_ms", p90: "ttft_p90_ms" };
   drawChart(byId("hit-chart"), timeline, { actual: "actual_hit_rate", predicted: "predicted_hit_rate" }, percent, 1);
-  drawChart(byId("ttft-chart"), timeline, { mean: "ttft_mean_ms", p90: "ttft_p90_ms" }, duration);
-  drawChart(byId("queue-chart"), timeline, { "in flight": "in_flight_requests", queued: "queued_requests" }, count);
-  fillTable(byId("workers"), WORKER_COLUMNS, workers);
+  drawChart(byId("ttft-chart"), timeline, latencies, duration);
+  drawChart(byId("queue-chart"), timeline, { "in flight": "in_flight_requests", waiting: "queued_requests" }, count);
+}
+
+function show(state) {
+  shown = state;
+  say("pool", [`pool ${state.pool}`, `policy ${state.policy}`, ...state.models].join(" · "));
+  showAnswers(state.serving, state.caching);
+  byId("models").hidden = state.pools.length < 2;
+  fillTable(byId("pools"), POOL_COLUMNS, state.pools, (p) => p.pool, (p) => (p.pool === state.pool ? "chosen" : ""));
+  showFigures(state);
+  const lost = state.lost.map((worker) => ({ worker, dp_rank: 0, state: "lost" }));
+  const byName = (a, b) => (a.worker > b.worker) - (a.worker < b.worker);
+  fillTable(byId("workers"), WORKER_COLUMNS, [...state.workers, ...lost].sort(byName), targetKey);
+}
+
+function showNothing(label, cause) {
+  showAnswers({ level: "bad", label, advice: [cause] }, { level: "", label: "Unknown", advice: [] });
 }
 
 async function refresh() {
   try {
-    const reply = await fetch("dashboard/state", { signal: AbortSignal.timeout(5000) });
-    show(await reply.json());
+    const reply = await fetch(`dashboard/state${location.search}`, { signal: AbortSignal.timeout(5000) });
+    const state = await reply.json();
+    if (reply.ok) show(state);
+    else showNothing("Not serving", state.error.message);
   } catch {
-    showHealth(false, "No answer", "The router does not answer. These are the last figures it gave.");
+    showNothing("No answer", "The router does not answer. These are the last figures that it gave.");
   }
   setTimeout(refresh, REFRESH_MS);
 }
 
-const REASONS = {
-  cost: "it has the lowest cost",
-  load: "it is the least loaded, and the cache was not considered",
-  scoring_failed: "the policy failed and it is the least loaded",
-  session: "the session is bound to it",
-  response: "it holds the previous response",
-};
-
-function showRoute(route) {
-  const prefill = route.prefill ? ` Prefill runs on ${route.prefill.worker}.` : "";
-  byId("verdict").textContent =
-    `To ${route.worker}, because ${REASONS[route.reason]}. ` +
-    `It holds ${percent(route.prefix_hit_rate)} of the ${count(route.prompt_tokens)} prompt tokens.${prefill}`;
-  const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
-  const terms = Object.keys(route.candidates[0].terms);
-  const columns = [
-    ["Worker", (c) => c.worker],
-    ["Rank", (c) => c.dp_rank],
-    ["Cached tokens", (c) => count(c.cached_tokens)],
-    ...terms.map((term, n) => [`${n ? "+ " : ""}${term.replaceAll("_", " ")}`, (c) => number(c.terms[term])]),
-    ["= Cost", (c) => number(c.cost)],
-  ];
-  const isChosen = (c) => c.worker === route.worker && c.dp_rank === route.dp_rank;
-  const cheapestFirst = route.candidates.toSorted((a, b) => a.cost - b.cost || isChosen(b) - isChosen(a));
-  fillTable(byId("candidates"), columns, cheapestFirst, (c) => (isChosen(c) ? "chosen" : ""));
-}
-
-async function explain(event) {
+byId("explain").addEventListener("submit", (event) => {
   event.preventDefault();
-  const text = byId("request").value;
-  const isBody = text.trimStart().startsWith("{");
-  const body = isBody ? text : JSON.stringify({ messages: [{ role: "user", content: text }] });
-  const path = isBody ? byId("path").value : "";
-  try {
-    const reply = await fetch(path ? `route?path=${path}` : "route", { method: "POST", body });
-    const answer = await reply.json();
-    if (!reply.ok) throw new Error(answer.error.message);
-    showRoute(answer);
-  } catch (error) {
-    byId("verdict").replaceChildren(verdictOf(false, error.message));
-    byId("candidates").replaceChildren();
-  }
-}
-
-byId("explain").addEventListener("submit", explain);
+  explain(shown.models[0], shown.policy);
+});
 refresh();

@@ -19,6 +19,8 @@ class Traffic:
         # By the usage in engines' replies, for engines that export no hit counters.
         self.reported_hit_rate = RecentRatio()
         self.prefill_tokens_per_request = RecentRatio()
+        # From arrival to end, for requests that are not streamed.
+        self.reply_seconds = RecentRatio()
         self._ttfts: deque[tuple[float, float]] = deque(maxlen=TTFT_SAMPLES)
         self._unique_hits: dict[Target, RecentSum] = {}
         self._requests_by_target: defaultdict[Target, RecentSum] = defaultdict(RecentSum)
