@@ -260,3 +260,14 @@ async def test_diagnosis_adopts_the_engines_reading_of_the_same_files(start, tmp
     assert await ask(prompts, body) != theirs.encode(CHAT, body, "vllm")
     assert await prompts.diagnose(VLLM) == "agree"
     assert await ask(prompts, body) == theirs.encode(CHAT, body, "vllm")
+
+
+async def test_a_fault_in_showing_tools_does_not_hide_the_engines_reading(start, tmp_path):
+    template = tmp_path / "other-tools.jinja"
+    template.write_text("{{ 'Tools!' if tools }}" + TOOLS_TEMPLATE.read_text())
+    theirs = PromptEncoder(read_model_files(SMOL, template), rebuild=False)
+    prompts = await start(Engine(theirs), tokenizer=SMOL, template=TOOLS_TEMPLATE)
+    body = {"messages": [said("user", "a   1")]}
+    assert await ask(prompts, body) != theirs.encode(CHAT, body, "vllm")
+    assert await prompts.diagnose(VLLM) == "template"
+    assert await ask(prompts, body) == theirs.encode(CHAT, body, "vllm")

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from kvroute_common.hashing import pack_hashes
 from kvroute_router.base.metrics import Outcome
+from kvroute_router.base.shapes import Matching, Shapes
 from kvroute_router.routing.state import bindings, replicas
 from kvroute_router.routing.state.pending_blocks import PendingBlocks
 from support.pool import Pool, tokens
@@ -119,3 +120,18 @@ def test_a_sampled_promise_never_overstates_a_match(first, length, shared, tail)
     small = promise.sampled(32)
     assert len(small.hashes) <= 33 * 8
     assert 0 <= first + shared - small.depth_shared_with(prompt) < small.stride
+
+
+def test_a_chained_conversation_finds_its_worker_through_the_other_router():
+    pair, chained = Pair(), Matching(Shapes(), frozenset(), "router", "chain")
+    homes = []
+    for seed in range(12):
+        routed = pair.a.submit(tokens(512, seed), matching=chained)
+        routed.end(Outcome.OK, pair.a.now)
+        homes.append(routed.lease.worker.id)
+    pair.exchange(5)
+    later = [pair.b.request(tokens(512, seed) + tokens(40, 99)) for seed in range(12)]
+    plans = [pair.b.core.preview(request, pair.b.now).main for request in later]
+    assert [(plan.target.worker.id, plan.reusable_tokens) for plan in plans] == [
+        (home, 512) for home in homes
+    ]
