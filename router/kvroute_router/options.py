@@ -29,7 +29,8 @@ _SERVER_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "admin_host": (click.STRING, "Address for the admin port.  [default: --host]"),
     "tokenizer": (
         click.STRING,
-        "Hugging Face id, folder, or `builtin`.  [default: the model that workers report]",
+        "Hugging Face id, perhaps with @REVISION, a folder, or `builtin`."
+        "  [default: the model that workers report]",
     ),
     "chat_template": (_FILE, "The Jinja template that the engines were given, if any."),
     "policy": (click.STRING, f"One of {', '.join(POLICIES)}, or an installed plug-in."),

@@ -1,6 +1,7 @@
 from kvroute_common import wire
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.readiness import Readiness
+from kvroute_router.routing.health.diagnosis import diagnose
 from kvroute_router.workers.dns_members import DnsMembers
 from support.pool import Pool, Sidecar, tokens
 
@@ -110,6 +111,20 @@ def test_an_address_that_dns_does_not_list_gets_no_prompts():
     pool.add("pod-a", url="http://10.0.0.1@10.9.9.9:8000")
     assert {worker.url for worker in pool.fleet.workers.values()} == {"http://10.0.0.1:8000"}
     assert pool.metric("dropped_messages_total", reason="unlisted") == 2
+
+
+def test_a_worker_that_stays_unlisted_is_logged_once_and_named_as_the_cause(caplog):
+    def reason_after(seconds):
+        for _ in range(seconds):
+            pool.now += 1
+            pool.add("late", url="http://10.0.0.2:8000")
+        return diagnose(pool.core, "unknown", True, pool.now).reason
+
+    pool = listed_pool()
+    assert [reason_after(5), reason_after(10)] == ["Exact", "WorkerUnlisted"]
+    assert caplog.text.count("DNS does not list 'late'") == 1
+    pool.fleet.listing.update(["10.0.0.2"], 8000)
+    assert reason_after(1) == "Exact"
 
 
 def test_dns_does_not_bring_back_a_drained_worker():

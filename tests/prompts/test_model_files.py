@@ -117,3 +117,16 @@ def test_a_missing_folder_or_template_is_named(tmp_path):
     (tmp_path / "empty.jinja").write_text("\n")
     with pytest.raises(UserError, match="is empty"):
         load_encoder("builtin", tmp_path / "empty.jinja")
+
+
+@pytest.mark.parametrize("revision", [None, "v2", "refs/pr/7"])
+def test_a_hub_id_may_name_a_revision(model_folder, monkeypatch, revision):
+    asked = []
+
+    def download(name, revision, **_):
+        asked.append((name, revision))
+        return model_folder({})
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    load_encoder("org/model" + (f"@{revision}" if revision else ""))
+    assert asked == [("org/model", revision)]

@@ -133,3 +133,8 @@ def test_routers_are_not_told_to_read_what_only_workers_can(source):
     assert "--tokenizer" not in containers(model(model=source), "router")["router"]["args"]
     told = containers(model(model=source, tokenizer="org/base"), "router")["router"]
     assert value(told, "--tokenizer") == "org/base"
+
+
+@pytest.mark.parametrize("pin", [{"revision": "v2"}, {"worker": {"args": ["--revision=v2"]}}])
+def test_routers_read_the_revision_that_the_engines_do(pin):
+    assert value(containers(model(**pin), "router")["router"], "--tokenizer") == "Qwen/Qwen3-8B@v2"

@@ -46,7 +46,9 @@ def _tokenizer(spec: Spec) -> str | None:
     if spec.tokenizer or spec.model_volume or engine.is_simulated:
         return engine.tokenizer
     is_elsewhere = any(each.name.endswith("_USE_MODELSCOPE") for each in spec.worker.env or ())
-    return spec.model if HUB_ID.fullmatch(spec.model) and not is_elsewhere else None
+    if is_elsewhere or not HUB_ID.fullmatch(spec.model):
+        return None
+    return "@".join(filter(None, [spec.model, engine.tokenizer_revision]))
 
 
 def pool_flags(model: Model) -> engines.Flags:

@@ -13,7 +13,7 @@ from kvroute_router.prompts import builtin
 BOM = "\ufeff"
 MAX_FILE_BYTES = 256 * 2**20
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./:@+-]+)?")
 _HUB_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -119,8 +119,15 @@ def _download(model_id: str) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     utils.disable_progress_bars()  # type: ignore[attr-defined]
+    name, _, revision = model_id.partition("@")
     try:
-        return Path(snapshot_download(model_id, allow_patterns=_HUB_FILES, etag_timeout=10))
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, allow_patterns=_HUB_FILES, etag_timeout=10
+            )
+        )
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"the hub's {name!r} has no revision {revision!r}") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(
             f"the tokenizer {model_id!r} is neither a folder nor a model that the hub will serve; "

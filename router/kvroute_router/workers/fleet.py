@@ -269,6 +269,7 @@ class Fleet:
         is_moved = worker is None or worker.url != heartbeat.url
         if is_moved and self.listing and not self.listing.allows(heartbeat.url):
             self.metrics.dropped_messages.labels("unlisted").inc()
+            self.listing.on_refusal(heartbeat, now)
             return None
         added_targets = len(heartbeat.ranks) - (len(worker.targets) if worker else 0)
         if self._target_count + added_targets > MAX_TARGETS:

@@ -65,6 +65,12 @@ def diagnose(
     if duplicates := [worker for worker in known if now < worker.is_duplicate_until]:
         message = f"Several sidecars are named {_names(duplicates)}. Give each its own --worker-id."
         return RoutingHealth(False, "DuplicateWorkerId", message)
+    if unlisted := core.fleet.listing and core.fleet.listing.unlisted(now):
+        message = (
+            f"DNS does not list the address of {_listed(unlisted)}, which gets no requests."
+            " Check --discover-dns, --advertise-url, and how long DNS answers are cached."
+        )
+        return RoutingHealth(False, "WorkerUnlisted", message)
     if len(engines := sorted({worker.engine for worker in known})) > 1:
         message = (
             f"The pool has workers of {' and '.join(engines)}. Each model's requests go only to"
@@ -141,6 +147,10 @@ def _diagnose_workers(workers: list[Worker], now: float) -> RoutingHealth | None
 
 
 def _names(workers: Iterable[Worker]) -> str:
-    names = sorted(worker.id for worker in workers)
+    return _listed(worker.id for worker in workers)
+
+
+def _listed(ids: Iterable[str]) -> str:
+    names = sorted(ids)
     more = f" and {len(names) - NAMED_WORKERS} more" if len(names) > NAMED_WORKERS else ""
     return ", ".join(names[:NAMED_WORKERS]) + more
