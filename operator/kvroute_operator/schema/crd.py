@@ -11,7 +11,7 @@ from kvroute_operator.schema.fields import Fields, about, validations
 from kvroute_operator.spec import SPEC_RULES, Object, Spec
 from kvroute_operator.status import Status
 
-QUANTITY = {
+QUANTITY: Object = {
     "anyOf": [{"type": "integer"}, {"type": "string"}],
     "x-kubernetes-int-or-string": True,
     "pattern": r"^(\d+(\.\d*)?|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$",
