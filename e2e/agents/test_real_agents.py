@@ -13,7 +13,9 @@ from support.prompt_cases import TOOLS_TEMPLATE
 
 pytestmark = pytest.mark.timeout(3600)
 
-PROGRAMS = TOOLS / "agents" / "node_modules" / ".bin"
+PACKAGES = TOOLS / "agents" / "node_modules"
+# No install script is run, so Claude Code stays in the package for its platform.
+PROGRAMS = {"claude": "@anthropic-ai/claude-code-linux-*/claude", "codex": ".bin/codex"}
 KEY = next(key for key, attributes in KEYS.items() if attributes)
 QUESTIONS = ("Name a colour.", "Name another.", "Which of them is darker?")
 CODEX_SETTINGS = """
@@ -60,7 +62,7 @@ def run(home, program, *arguments, **env):
     work = home / "work"
     work.mkdir(exist_ok=True)
     done = subprocess.run(
-        [PROGRAMS / program, *arguments],
+        [min(PACKAGES.glob(PROGRAMS[program])), *arguments],
         env={"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home), **env},
         cwd=work,
         stdin=subprocess.DEVNULL,
