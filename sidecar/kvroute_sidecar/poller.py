@@ -89,6 +89,19 @@ class EngineClient:
                     self._unserved.add(path)
         return pages
 
+    async def timely_pages(self, paths: Iterable[str]) -> dict[str, bytes]:
+        """One page that hangs costs only itself. Raises TimeoutError if then there are none."""
+        pages: dict[str, bytes] = {}
+        timeout = None
+        for path in paths:
+            try:
+                pages |= await self.pages([path])
+            except TimeoutError as error:
+                timeout = error
+        if timeout and not pages:
+            raise timeout
+        return pages
+
     def forget(self) -> None:
         self._unserved.clear()
         self.refused_key = False
@@ -234,9 +247,8 @@ class Poller:
         may_ask = self._has_worked or self._is_busy or not dialect.reading_stalls_when_idle
         self._has_worked = False
         try:
-            reading = dialect.read(
-                await self.client.pages(dialect.reading_paths if may_ask else ())
-            )
+            paths = dialect.reading_paths if may_ask else ()
+            reading = dialect.read(await self.client.timely_pages(paths))
         except TimeoutError:
             return
         except UNREACHABLE as error:
