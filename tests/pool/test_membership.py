@@ -45,7 +45,7 @@ def test_history_is_bounded_by_the_engines_cache():
     pool.advance(2)
     while pool.fleet.sweep():
         pass
-    assert 2048 <= len(pool.fleet.guesses) <= 4096 + 200
+    assert 4096 <= len(pool.fleet.guesses) <= 2 * 4096 + 200
     assert pool.candidates(tokens(1600, 199), "reusable_tokens") == {"w0": 1600}
     assert pool.candidates(tokens(1600, 0), "reusable_tokens") == {"w0": 0}
 
