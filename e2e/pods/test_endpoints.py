@@ -63,8 +63,8 @@ def test_a_model_an_adapter_and_a_canary_are_added_under_load(kube, client, name
     def set_weights(**weights):
         def is_read():
             for listing in endpoint.ask_routers("/pools"):
-                (route,) = listing["routes"]
-                assert [each["weight"] for each in route["backends"]] == [*weights.values()], route
+                read = [each["weight"] for route in listing["routes"] for each in route["backends"]]
+                assert read == [*weights.values()], listing
             return True
 
         endpoint.route("chat", **weights)
