@@ -23,6 +23,9 @@ from kvroute_router.requests.director import Director
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.25
+# Thousands of connections are checked less often, so that quiet streams cost next to nothing.
+_CLIENTS_CHECKED_PER_SECOND = 1000
+_MAX_CHECK_SECONDS = 2.0
 _DRAIN_POLL_SECONDS = 0.02
 # A client whose reply promised keep-alive may send its next request at once.
 _REUSE_SECONDS = 1.0
@@ -111,13 +114,17 @@ class PublicServer:
                 client.refuse(error())
 
     async def _keep_deadlines(self, listener: Listener) -> None:
-        loop = asyncio.get_running_loop()
+        loop, checked_at = asyncio.get_running_loop(), -math.inf
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             now = time.monotonic()
-            self._upstreams.check(now)
             self._upstreams.pool.age_connects(CHECK_SECONDS)
             self._upstreams.pool.close_idle(loop.time())
+            gap_seconds = len(listener.clients) / _CLIENTS_CHECKED_PER_SECOND
+            if now - checked_at < min(gap_seconds, _MAX_CHECK_SECONDS):
+                continue
+            checked_at = now
+            self._upstreams.check(now)
             for client in list(listener.clients):
                 client.check(now, self._settings)
 
