@@ -33,7 +33,9 @@ def test_lower_tiers_continue_a_prefix_at_a_discount_and_are_never_device_hits()
     pool["w0"].store(PROMPT, Tier.DISK, start=6)
     pool["w1"].store(PROMPT, Tier.HOST, start=1)
     assert pool.candidates(PROMPT) == {"w0": 32, "w1": 0}
-    assert pool.candidates(PROMPT, "reusable_tokens") == {"w0": 32 + 48 + 16, "w1": 0}
+    assert pool.candidates(PROMPT, "reusable_tokens") == pytest.approx(
+        {"w0": 32 + 0.85 * 64 + 0.25 * 64, "w1": 0}
+    )
 
 
 def test_adapters_and_salts_match_only_their_own_blocks():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -24,7 +25,9 @@ def test_spares_go_first_and_the_least_urgent_of_them():
     budget = BodyBudget(100, 100)
     urgent, old, new, unsent = (hold(budget, 10, priority) for priority in (5, 0, 0, -1))
     for held in (urgent, old, new, unsent):
-        held.lend(lambda held=held: held is not unsent)
+        held.lend(
+            Mock(is_closing=lambda: False, get_write_buffer_size=lambda held=held: held is unsent)
+        )
     waiting = hold(budget, 60, priority=-9)
     hold(budget, 10, priority=-9)
     assert [bool(h.lost) for h in (urgent, old, new, unsent, waiting)] == [0, 1, 0, 0, 0]

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from kvroute_common.hashing import pack_tokens
+from kvroute_router.base.prompt import ChainedPrompt
 from kvroute_router.config import RouterConfig
 from kvroute_router.models.settings import Share
 from kvroute_router.models_file import read_catalog
 from kvroute_router.routing.backends import BackendChooser, Offer
+from kvroute_router.routing.request import RouteRequest
 from support.pool import Pool, tokens
 
 SYSTEM = tokens(2000, "system")
@@ -113,3 +116,13 @@ def test_a_wrong_entry_is_named_and_costs_only_itself(before, after, cause):
 def test_a_file_that_makes_no_sense_is_refused_whole(text):
     with pytest.raises(ValueError, match=r"\w"):
         read_catalog(text.encode(), CONFIG)
+
+
+def test_prompts_that_could_not_be_tokenized_are_split_by_weight_too():
+    pools, backends, chosen = [Pool(1), Pool(1)], BackendChooser(random.Random(0)), Counter()
+    pools[0]["w0"].store(SYSTEM)
+    for seed in range(100):
+        prompt = ChainedPrompt.of(b"", pack_tokens(SYSTEM + tokens(50, seed)))
+        offers = [Offer(p.core, RouteRequest(arrived_at=0, prompts=[prompt]), 50) for p in pools]
+        chosen[backends.choose(offers, pools[0].now)] += 1
+    assert min(chosen[0], chosen[1]) >= 30

@@ -7,12 +7,13 @@ import msgspec
 import pytest
 
 from kvroute_common.bus.memory import MemoryBus
-from kvroute_common.wire import Heartbeat, RankState
+from kvroute_common.wire import Goodbye, Heartbeat, RankState
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.pool import ModelPool
-from kvroute_router.models.settings import PoolSettings
+from kvroute_router.models.settings import Catalog, PoolSettings, Share
 from kvroute_router.models.table import ModelTable
+from kvroute_router.prompts.request import MESSAGES
 from kvroute_router.requests.director import Director
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.settings import RoutingSettings
@@ -120,3 +121,31 @@ async def test_an_agents_session_stays_on_one_worker_while_its_subagents_spread(
     assert len({await worker_of(seed, session) for seed in range(4)}) == 1
     subagents = [{**session, "x-claude-code-agent-id": str(number)} for number in range(3)]
     assert len({await worker_of(10 + n, each) for n, each in enumerate(subagents)}) == 3
+
+
+async def test_a_backend_that_would_refuse_a_request_leaves_it_to_the_others(director):
+    shares = (Share("a", 1), Share("b", 99, model="no-such-adapter"))
+    director.table.catalog = Catalog(routes={"chat": shares})
+    assert (await route(director, chat(5, model="chat"))).lease.worker.id == "a0"
+
+
+async def test_a_salt_is_checked_against_the_worker_that_wakes(director):
+    pool = director.table.pools["a"]
+    prepared = await director.prepare(
+        MESSAGES, msgspec.json.encode(chat(5, model="a", cache_salt="s")), {}
+    )
+    pool.core.fleet.apply(Goodbye("a0"), time.monotonic())
+    join(pool, "old", "sglang", engine_version="0.5.23")
+    prepared.request.engine = None
+    with pytest.raises(ApiError, match="cache salt"):
+        await director.route(pool, prepared.request)
+    assert pool.core.in_flight.open_leases == 0
+
+
+async def test_a_pool_that_stops_refuses_those_that_wait(director):
+    async with director.table.pools["a"].running():
+        await route(director, chat(200_000, model="a", stream=True))
+        waiting = asyncio.create_task(route(director, chat(300, 1, model="a")))
+        await asyncio.sleep(0)
+    with pytest.raises(ApiError, match="No worker"):
+        await waiting

@@ -4,8 +4,9 @@ A body that an engine already has is a spare, kept only for a retry, and goes fi
 uploads that have stalled, and then the requests that matter less than the newcomer.
 """
 
+from asyncio import WriteTransport
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.refusals import QUEUE_FULL
@@ -35,9 +36,17 @@ class HeldBody:
         # When its last bytes came, while more are awaited.
         self.arriving_at: float | None = None
         self.lost: ApiError | None = None
-        # For a spare: whether all of it has left the router.
-        self.is_sent: Callable[[], bool] | None = None
+        # For a spare: what it is being sent over.
+        self.transport: WriteTransport | None = None
         self._budget = budget
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether all of a spare has left the router."""
+        transport = self.transport
+        return transport is not None and (
+            transport.is_closing() or not transport.get_write_buffer_size()
+        )
 
     def on_displaced(self) -> None:
         """It was lost before an engine had it, so its request must end."""
@@ -60,19 +69,19 @@ class HeldBody:
         self.size_bytes += more_bytes
         return is_full
 
-    def lend(self, is_sent: Callable[[], bool]) -> None:
+    def lend(self, transport: WriteTransport) -> None:
         """It is on its way to an engine, and is a spare until `keep`."""
         if self in self._budget.needed:
             del self._budget.needed[self]
-            self.is_sent = is_sent
+            self.transport = transport
             self._budget.add_spare(self)
 
     def keep(self) -> None:
         """The attempt is over, and another may need the body, unless it is `lost` by now."""
-        if self.is_sent is not None:
+        if self.transport is not None:
             self._budget.remove_spare(self)
             self._budget.needed[self] = None
-            self.is_sent = None
+            self.transport = None
 
     def release(self) -> None:
         self.keep()
@@ -81,7 +90,7 @@ class HeldBody:
         self.body, self.size_bytes = b"", 0
 
     def lose(self) -> None:
-        was_spare = self.is_sent is not None
+        was_spare = self.transport is not None
         was_waiting = not was_spare and self.arriving_at is None
         self.lost = ApiError.of(QUEUE_FULL) if was_waiting else router_busy()
         self.release()
@@ -141,7 +150,7 @@ class BodyBudget:
             for held in self._spares_by_priority[priority]:
                 if wanted_bytes <= 0:
                     return chosen
-                if held.is_sent is not None and held.is_sent():
+                if held.is_sent:
                     chosen.append(held)
                     wanted_bytes -= held.size_bytes
         return chosen

@@ -84,6 +84,7 @@ class ModelPool:
             await self.prompts.start()
             stack.push_async_callback(self.link.close)
             await self.link.start()
+            stack.callback(lambda: self.core.waiting.close(time.monotonic()))
             self.readiness.on_bus_started(time.monotonic())
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(work) for work in self._background_work()]

@@ -62,7 +62,7 @@ class Call:
         if self.upload.lost:
             raise self.upload.lost
         if self.route.cache_salt:
-            # In a rollout, this worker's release may not be the one that the request was made for.
+            # In a rollout, a retry may reach another release than the first attempt did.
             dialect_for(lease.worker.info).check_salt(self.path)
         changes, lines = {**self.changes, **handoff}, self.header_lines
         if engine_key:
@@ -86,7 +86,7 @@ class Call:
     def on_sent(self, transport: asyncio.WriteTransport) -> None:
         """Lets go of what it can, since a request may run for minutes."""
         self.route.forget_tokens()
-        self.upload.lend(lambda: transport.is_closing() or not transport.get_write_buffer_size())
+        self.upload.lend(transport)
 
     def keep_alive(self, now: float) -> None:
         """The first sign of life needs a head, and so fixes the status at 200."""

@@ -65,7 +65,7 @@ class Director:
     async def prepare(
         self, path: str, raw: bytes, headers: Mapping[str, str], identity: Identity | None = None
     ) -> Prepared:
-        """Raises ApiError. Changes no state and counts nothing.
+        """Raises ApiError. Takes no lease and counts nothing.
 
         `headers` must find lower-case names. An `identity` overrides the client's own claims.
         """
@@ -97,16 +97,25 @@ class Director:
         prepare_for = partial(self._prepare_for, path, raw, authorization, rates)
         if len(backends) == 1:
             return await prepare_for(backends[0], route, body, changes)
+        ways, offers, refusals = [], [], []
         # Each pool has its own tokenizer, template and name for the model.
-        ways = [
-            await prepare_for(each, replace(route, failed_workers=set()), {**body}, {**changes})
-            for each in backends
-        ]
-        offers = [
-            Offer(f.pool.core, f.request, b.weight) for f, b in zip(ways, backends, strict=True)
-        ]
+        for each in backends:
+            try:
+                way = await prepare_for(
+                    each, replace(route, failed_workers=set()), {**body}, {**changes}
+                )
+            except ApiError as refusal:
+                refusals.append(refusal.with_traceback(None))
+            else:
+                ways.append(way)
+                offers.append(Offer(each.pool.core, way.request, each.weight))
+        if not ways:
+            raise refusals[0]
         chosen = ways.pop(self._backends.choose(offers, time.monotonic()))
-        return chosen._replace(elsewhere=tuple(ways)) if route.previous_response_id else chosen
+        if route.previous_response_id is None:
+            return chosen
+        others = (way._replace(body={}) for way in ways if _can_answer(way.pool))
+        return chosen._replace(elsewhere=tuple(others))
 
     async def _prepare_for(
         self,
@@ -177,9 +186,7 @@ class Director:
             is_lookup=True,
         )
         holder = self.table.holder_of(response_id, now)
-        pools = (
-            [holder] if holder else [p for p in self.table.pools.values() if p.core.fleet.workers]
-        )
+        pools = [holder] if holder else [p for p in self.table.pools.values() if _can_answer(p)]
         if not pools:
             raise ApiError.of(NO_WORKER)
         others = (
@@ -221,7 +228,21 @@ class Director:
             if meter is not None:
                 meter.close(0, time.monotonic())
             raise ApiError.of(routed.refusal)
+        if request.cache_salt and routed.lease is not None:
+            # The request was made ready for another worker, or before there was any.
+            try:
+                pool.dialect(routed.lease.worker).check_salt(
+                    request.kind.path, pool.prompts.model_type
+                )
+            except ApiError:
+                routed.end(Outcome.CLIENT_ERROR, time.monotonic())
+                raise
         return routed
+
+
+def _can_answer(pool: ModelPool) -> bool:
+    """A draining worker counts, since it still answers for the responses that it keeps."""
+    return any(not worker.is_down for worker in pool.core.fleet.workers.values())
 
 
 def _read_headers(route: RouteRequest, headers: Mapping[str, str], key: Identity | None) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from kvroute_common.wire import HASH_BYTES
+from kvroute_router.base.prompt import matched_by
 from kvroute_router.routing.chooser import Choice, Plan
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.routing.policies import total
@@ -52,6 +53,10 @@ class BackendChooser:
 
     def choose(self, offers: Sequence[Offer], now: float) -> int:
         """The position of an offer. One with no ready worker is taken only if all are so."""
+        for at, (core, request, _) in enumerate(offers):
+            # That pool refuses it, which keeps it from the other pools' engines too.
+            if core.judge.quarantine.refusal(request.fingerprint, now):
+                return at
         previews = [offer.core.preview(offer.request, now) for offer in offers]
         plans = {at: plan for at, plan in enumerate(previews) if isinstance(plan, Plan)}
         own_shares = {at: self._own_share(plan.prefiller) for at, plan in plans.items()}
@@ -78,7 +83,7 @@ class BackendChooser:
             return 0.0
         hashes = request.hashes(block_size, candidates.group.adapter)
         last = hashes[(blocks - 1) * HASH_BYTES : blocks * HASH_BYTES]
-        is_own = self._match_ends.is_own(last, request.prompts[0].tokens)
+        is_own = self._match_ends.is_own(last, matched_by(request.prompts[0]))
         return blocks * block_size / request.prompt_tokens if is_own else 0.0
 
 
@@ -87,4 +92,4 @@ def _price(offer: Offer, plan: Plan, now: float) -> tuple[bool, float]:
     choice, core = plan.prefiller, offer.core
     costs = total(choice.policy.terms(choice.candidates), len(choice.candidates))
     seconds = float(costs[choice.position]) * core.latency.seconds_per_token
-    return core.admission.must_wait(offer.request, plan, now), seconds
+    return core.waiting.must_wait(offer.request, plan, now), seconds

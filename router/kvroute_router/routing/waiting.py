@@ -1,5 +1,6 @@
 """Holds the requests that cannot go yet, and lets each go or turns it away in time."""
 
+import math
 import random
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -45,6 +46,11 @@ class Waiting:
         for entry in self._queue.overdue(now):
             late = refusals.QUEUE_TIMEOUT if entry.target else refusals.WAKE_TIMEOUT
             self._turn_away(entry, refusals.CACHE_FULL if entry.for_room else late, now)
+
+    def close(self, now: float) -> None:
+        """Refuses all that wait, since nothing will tick for them any more."""
+        for entry in self._queue.overdue(math.inf):
+            self._turn_away(entry, refusals.NO_WORKER, now)
 
     def release(self, now: float, is_news: bool = True) -> None:
         """Chooses again for held requests, in their order, and dispatches those that can go."""
@@ -113,6 +119,10 @@ class Waiting:
         return True
 
     def _serve(self, entry: QueueEntry[RoutedRequest], plan: Plan, now: float) -> None:
+        # A twin of it may have killed engines while it waited.
+        if refusal := self._core.judge.quarantine.refusal(entry.request.fingerprint, now):
+            self._turn_away(entry, refusal, now)
+            return
         self.unqueue(entry.owner, True, now)
         self._core.metrics.queue_wait.observe(now - entry.held_at)
         if entry.for_room:
@@ -147,9 +157,9 @@ class Waiting:
         patience = ROOM_PATIENCE * self._core.settings.queue_seconds
         asked_at = line.take_place(request, now)
         earlier_seconds = now - (request.arrived_at if asked_at is None else asked_at)
-        entry = QueueEntry(
-            request, routed, now, now + patience, tokens, None, True, earlier_seconds
-        )
+        # Time already spent in the queue counts, but one that a worker has woken for gets a chance.
+        deadline = max(request.arrived_at + patience, now + patience / 8)
+        entry = QueueEntry(request, routed, now, deadline, tokens, None, True, earlier_seconds)
         use.begin(routed, choice.target, choice.hashes, now, False, is_arrival=asked_at is None)
         # A client that is told at once can say so, or go elsewhere, and holds no memory here.
         if not line.may_pass(tokens) and self._queue.expected_seconds(entry) > SAFE_WAIT * patience:

@@ -64,12 +64,16 @@ class Standing:
         self._overall = _Record()
         self._records = {ANY_KIND: self._overall}
 
-    def on_served(self, kind: Kind, sent_at: float, now: float) -> None:
+    def on_answered(self, kind: Kind, now: float) -> None:
+        """Says nothing of other kinds: an engine that cannot generate may still count tokens."""
         record = self._record(kind)
         record.strikes *= KEPT_AFTER_SUCCESS
+        record.served_at = now
+
+    def on_served(self, kind: Kind, sent_at: float, now: float) -> None:
+        self.on_answered(kind, now)
         self._overall.strikes *= KEPT_AFTER_SUCCESS
-        record.served_at = self.served_at = now
-        self.served_sent_at, self.full_since = sent_at, None
+        self.served_at, self.served_sent_at, self.full_since = now, sent_at, None
 
     def eject(self, fault: Fault, now: float) -> None:
         is_relapse = now < self.readmitted_at + RELAPSE_SECONDS

@@ -69,7 +69,10 @@ class Judge:
     def on_served(self, lease: Lease, now: float) -> None:
         """The first token has come, or the whole reply."""
         request = lease.request
-        lease.worker.standing.on_served(request.kind, lease.started_at, now)
+        if request.is_lookup:
+            lease.worker.standing.on_answered(request.kind, now)
+        else:
+            lease.worker.standing.on_served(request.kind, lease.started_at, now)
         if request.failed_workers and lease.phase != "prefill":
             for failure in self._cases.pop(request, _Case()).failures:
                 self._convict(failure.lease, failure.fault, now)
