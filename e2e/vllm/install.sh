@@ -5,7 +5,7 @@ set -euo pipefail
 
 version=0.32.0
 venv=$(cd "$(dirname "$0")/../.." && pwd)/.tools/vllm
-[ -e "$venv/installed-$version" ] && exit
+[ -e "$venv/installed-$version" ] && [ -e "$venv/vision" ] && exit
 
 "${PYTHON:-python3}" -m venv "$venv"
 install() { "$venv/bin/pip" install --quiet --no-warn-conflicts --only-binary :all: --no-compile "$@"; }
@@ -24,4 +24,6 @@ install torch==2.13.0 --requirement "$venv/requirements.txt"
 mkdir -p "$packages/vllm-$version+cpu.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "$version" \
   >"$packages/vllm-$version+cpu.dist-info/METADATA"
+# Kept apart, because only the engine with images needs it, and may need a shim for it.
+install --no-deps --upgrade --target "$venv/vision" torchvision==0.28.0
 touch "$venv/installed-$version"

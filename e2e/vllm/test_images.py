@@ -3,17 +3,19 @@
 import base64
 import random
 import struct
+from pathlib import Path
 
 import pytest
 
 from harness.engine_checks import cached_tokens, prompt_tokens, sentence
-from harness.real_pool import MODEL, VLLM_ARGS, VLLM_ENV, real_engines, tiny_models
+from harness.real_pool import MODEL, TOOLS, VLLM_ARGS, VLLM_ENV, real_engines, tiny_models
 from kvroute_operator.spec import Spec, Worker
 from support.prompt_cases import CHAT, MESSAGES, RESPONSES, said, texts
 
 pytestmark = pytest.mark.timeout(3600)
 
 BLOCK_TOKENS, SIDE_PIXELS = 32, 16
+ENV = VLLM_ENV | {"PYTHONPATH": f"{Path(__file__).with_name('shim')}:{TOOLS}/vllm/vision"}
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}"
@@ -30,7 +32,7 @@ def pool(tmp_path_factory):
         chat_template=TEMPLATE,
         worker=Worker(gpus=0, args=args),
     )
-    with real_engines(tmp_path_factory.mktemp("images"), spec, VLLM_ENV, "a") as pool:
+    with real_engines(tmp_path_factory.mktemp("images"), spec, ENV, "a") as pool:
         pool.add_sidecars_and_router()
         yield pool
 
