@@ -98,7 +98,6 @@ def test_metrics_keep_their_types_and_labels():
     assert [n for n, old in released("metrics").items() if set(old) - set(now.get(n, ()))] == []
 
 
-@pytest.mark.xfail(reason="kvroute_router.prompts lacks Prompt and PromptError")
 def test_public_python_names_keep_their_arguments():
     assert list(missing(released("python"), surface.python_names(released("python")))) == []
 
