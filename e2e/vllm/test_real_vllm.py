@@ -43,6 +43,9 @@ def test_a_streamed_tool_call_arrives_as_the_engine_sent_it(pool):
     schema = {"type": "object", "properties": city, "required": ["city"]}
     schema["additionalProperties"] = False
     function = TOOL["function"] | {"parameters": schema, "strict": True}
+    # The schema still allows white space without end.
+    encoder = load_encoder(SMOL)
+    no_spaces = {str(i): -100 for i in range(encoder.vocab_size) if encoder.decode([i]).isspace()}
 
     def call(url):
         raw = client(url).chat.completions.with_raw_response.create(
@@ -51,6 +54,7 @@ def test_a_streamed_tool_call_arrives_as_the_engine_sent_it(pool):
             tools=[TOOL | {"function": function}],
             tool_choice={"type": "function", "function": {"name": "weather"}},
             max_tokens=60,
+            logit_bias=no_spaces,
             temperature=0,
             stream=True,
         )
