@@ -66,6 +66,10 @@ class Room(Saturation):
     arriving_requests = 2
     # A large batch shows that requests are small beside the cache, not that misses are dear.
     most_stalled_requests = 10
+    # Waiting helps because it also puts off a conversation's later turns. Where conversations are
+    # shorter than five turns, new ones arrive all the same, so only the dearest prefills wait.
+    long_conversation_chance = 0.8
+    dear_seconds = 3.0
     # A prefill that is both quicker than this and a smaller share of the cache never waits.
     small_seconds = 1.0
     small_share = 1 / 32
@@ -81,8 +85,6 @@ class Room(Saturation):
         per_token, prompt_tokens = self._latency.seconds_per_token, candidates.prompt_tokens
         cache_tokens = self._use.capacity_tokens / len(candidates)
         small = min(self.small_seconds / per_token, self.small_share * cache_tokens)
-        # Waiting helps because it also puts off a conversation's later turns. Strangers arrive all
-        # the same, and a line of them would only grow.
         if prompt_tokens <= small or self._use.return_chance < CONVERSATIONAL_CHANCE:
             return None
         uncached = candidates.uncached_tokens
@@ -93,5 +95,8 @@ class Room(Saturation):
         running = float(candidates.active_requests.mean())
         stalled = min(running + self.arriving_requests, self.most_stalled_requests)
         seconds = per_token * (uncached + candidates.attention_tokens)
+        is_brief = self._use.next_turn_chance < self.long_conversation_chance
+        if is_brief and seconds.min() < self.dear_seconds:
+            return None
         harm = self.stall_weight * seconds * candidates.evicted_return_rate * stalled
         return harm < self._line.allowance(candidates.request, fewest, candidates.now)

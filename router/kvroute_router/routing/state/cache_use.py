@@ -71,6 +71,8 @@ class CacheUse:
         self.capacity_tokens = 0
         # That a block of a request is one that an earlier request had.
         self.return_chance = 0.0
+        # That it will be used again. Unlike the last, it is not lowered by a wave of newcomers.
+        self.next_turn_chance = 0.0
 
     def begin(
         self,
@@ -183,6 +185,9 @@ class CacheUse:
         self._surveyed_at = now
         self._returns.learn(now - np.fromiter(self._pool.used_at.values(), np.float64), seconds)
         self.return_chance = self._returns.returning_share
+        # Pauses shorter than a survey are seen only in that share.
+        after_pause = float(self._returns.chance(np.array([SURVEY_SECONDS]))[0])
+        self.next_turn_chance = max(self.return_chance, after_pause)
 
     def _price(self, now: float) -> None:
         self._unpriced_marks = 0
