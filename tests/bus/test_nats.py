@@ -24,9 +24,8 @@ from kvroute_common.bus.options import nats_options
 from kvroute_common.bus.settings import Security, parse_servers
 from kvroute_common.errors import UserError
 from kvroute_common.subjects import Subjects
-from kvroute_router.base.metrics import Metrics
 from kvroute_router.models.bus_link import BusLink
-from kvroute_router.workers.fleet import Fleet
+from support.pool import Pool
 from support.processes import find_program, free_port
 from support.waiting import until
 from support.wired import Wired, stored
@@ -248,8 +247,8 @@ async def test_a_router_repairs_what_its_overflowing_subscription_dropped(
     monkeypatch.setattr(nats, "MAX_UNREAD_MESSAGES", 10)
     server, subjects = processes.nats(), Subjects("p")
     sending, receiving = await start_bus(server.url), await start_bus(server.url)
-    wired, fleet = Wired(), Fleet(Metrics())
-    link = BusLink(receiving, "p", fleet, None)
+    wired, core = Wired(), Pool(0).core
+    link, fleet = BusLink(receiving, "p", core, shares_load=False), core.fleet
     await link.start()
     await sending.serve(
         subjects.snapshot("w"), lambda payload: wired.core.answer_snapshot(payload, wired.now)

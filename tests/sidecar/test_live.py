@@ -217,7 +217,8 @@ async def test_ranks_adapters_and_the_key_are_learned_and_used(rig):
     headers = {"Authorization": "Bearer k", "X-data-parallel-rank": "1"}
     await rig.complete(prompt(0), headers, model="sql", cache_salt="a")
     await rig.sees(prompt(0), rank=1, seed=root_seed("sql", "a"))
-    assert rig.cached(prompt(0), rank=1) == rig.cached(prompt(0), 0, root_seed("sql", "a")) == 0
+    await rig.sees(prompt(0), cached=0, rank=0, seed=root_seed("sql", "a"))
+    assert rig.cached(prompt(0), rank=1) == 0
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
