@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 WIDTH, ADAPTER_RANK = 128, 8
 # 49 patches, so that an image ends in the middle of a block.
@@ -76,6 +76,7 @@ def make_vision(source, folder):
         vision_config=vision, text_config=text_config(49_216), image_token_index=image_id
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    _name_as_published(folder / "model.safetensors")
     size = {"height": IMAGE_PIXELS, "width": IMAGE_PIXELS}
     images = transformers.CLIPImageProcessor(size={"shortest_edge": IMAGE_PIXELS}, crop_size=size)
     transformers.LlavaProcessor(
@@ -85,6 +86,15 @@ def make_vision(source, folder):
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
     ).save_pretrained(folder)
+
+
+def _name_as_published(file):
+    """Transformers 5 leaves a level out of the vision tower's names, and vLLM needs it."""
+    weights = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): weight.clone()
+        for name, weight in load_file(file).items()
+    }
+    save_file(weights, file, {"format": "pt"})
 
 
 def main(model_id, destination):
