@@ -17,8 +17,8 @@ class Chunks(msgspec.Struct):
 
     Such a store names only the last block of a chunk, and nothing gives a chunk's size. Chunks
     tile a prompt from its start, so the size divides the distance between any two named blocks.
-    It is believed once two of them lie exactly that far apart on the device, as they do when a
-    prompt has just been computed and offloaded.
+    It is believed once one store names two that lie exactly that far apart on the device, as when
+    a prompt has just been computed and offloaded. Blocks from two stores may do so by chance.
     """
 
     size: int = 0
@@ -37,8 +37,9 @@ class Chunks(msgspec.Struct):
         before = self.size, self.is_believed
         new = [each for each in named if each not in self.implied and mirror.find(each)]
         self.implied |= {each: [] for each in new}
+        together = set(new)
         for each in new:
-            self._measure(each, mirror)
+            self._measure(each, together, mirror)
         count = self.size - 1 if self.is_believed else 0
         for each in new if (self.size, self.is_believed) == before else self.implied:
             old, self.implied[each] = self.implied[each], mirror.ancestors(each, count)
@@ -52,14 +53,14 @@ class Chunks(msgspec.Struct):
         """The unnamed blocks that go with these."""
         return [block for each in named for block in self.implied.pop(each, ())]
 
-    def _measure(self, named: EngineHash, mirror: Mirror) -> None:
+    def _measure(self, named: EngineHash, together: set[EngineHash], mirror: Mirror) -> None:
         last = named
         for distance in range(1, (self.size or MAX_CHUNK_BLOCKS) + 1):
             if (node := mirror.find(last)) is None:
                 return
             if node.parent is None or node.parent in self.implied:
                 self.size = gcd(self.size, distance)
-                if node.parent is not None and distance == self.size:
+                if node.parent is not None and node.parent in together and distance == self.size:
                     self.is_believed |= all(
                         mirror.holds(Tier.DEVICE, each) for each in (named, node.parent)
                     )

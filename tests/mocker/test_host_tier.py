@@ -70,36 +70,33 @@ async def test_vllm_announces_bare_host_blocks_and_a_reset_leaves_them(start):
     assert await mocker.cached_tokens(words(49)) == 0
 
 
-async def test_a_router_follows_a_prompt_through_both_tiers_of_every_engine(processes):
+@pytest.mark.parametrize("engine", ENGINES)
+async def test_a_router_follows_a_prompt_through_both_tiers(processes, engine):
     async with Stack(processes) as stack:
         sizes = ["--cache-tokens", 256, "--host-cache-tokens", 640, "--speedup", 100]
-        workers = [stack.add_worker(*sizes, engine=engine) for engine in ENGINES]
+        worker = stack.add_worker(*sizes, engine=engine)
         router = stack.add_router()
         await stack.ready()
 
         async def send(start):
-            """The tokens that each engine reused."""
-            hits = set()
-            for worker in workers:
-                body = {"model": MODEL, "prompt": words(241, start), "max_tokens": 1}
-                async with stack.http.post(f"{worker.url}/v1/completions", json=body) as reply:
-                    usage = (await reply.json())["usage"]
-                hits.add(usage["prompt_tokens_details"]["cached_tokens"])
-            return hits
+            """The tokens that the engine reused."""
+            body = {"model": MODEL, "prompt": words(241, start), "max_tokens": 1}
+            async with stack.http.post(f"{worker.url}/v1/completions", json=body) as reply:
+                return (await reply.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
 
         async def until_believed(on_gpu, is_reusable):
             async def agrees():
                 route = await stack.route(router, {"model": MODEL, "prompt": words(241)})
                 seen = [(c["cached_tokens"], c["reusable_tokens"] > 0) for c in route["candidates"]]
-                return seen == [(on_gpu, is_reusable)] * len(ENGINES)
+                return seen == [(on_gpu, is_reusable)]
 
             await until(agrees, f"{on_gpu} tokens on the GPU, reusable: {is_reusable}", 30)
 
-        assert await send(0) == await send(1) == {0}
+        assert await send(0) == await send(1) == 0
         await until_believed(0, True)
-        assert await send(0) == {240}
+        assert await send(0) == 240
         await until_believed(240, True)
         for start in range(2, 7):
             await send(start)
         await until_believed(0, False)
-        assert await send(0) == {0}
+        assert await send(0) == 0

@@ -102,14 +102,22 @@ def test_chunks_named_by_their_last_block_are_credited_whole(size, rng, one_batc
     wired.publish(stored(BLOCKS, PROMPT))
     if one_batch:
         wired.publish(*offloaded(*rng.sample(named, len(named))))
-    for name in () if one_batch else named:
-        wired.publish(*offloaded(name))
+    # A store of two chunks tells their size, which then holds for stores of one.
+    for names in () if one_batch else (named[:2], *zip(named[2:])):
+        wired.publish(*offloaded(*names))
     wired.publish(removed(BLOCKS, medium="GPU"))
     assert on_host(wired) == set(ours())
     wired.publish(removed(named[-1:], medium="CPU"))
     assert on_host(wired) == set(ours()[:-size])
     wired.publish(removed(named[:-1], medium="CPU"))
     assert not on_host(wired)
+
+
+def test_blocks_offloaded_one_by_one_are_not_taken_for_chunks():
+    wired = Wired()
+    wired.publish(stored(BLOCKS, PROMPT), *offloaded(3))
+    wired.publish(*offloaded(6))
+    assert on_host(wired) == {ours()[2], ours()[5]}
 
 
 def test_chunks_that_part_midway_keep_what_they_share():
