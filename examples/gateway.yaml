@@ -2,7 +2,7 @@
 apiVersion: kvroute.dev/v1alpha1
 kind: RoutedModel
 metadata:
-  name: qwen-public
+  name: qwen-gateway
 spec:
   model: Qwen/Qwen3-8B
   replicas: 2

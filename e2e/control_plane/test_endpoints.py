@@ -48,7 +48,7 @@ def test_models_come_and_go_and_no_router_changes(kube, namespace, release):
     assert not children(kube, namespace)
     endpoint = Endpoint(kube, namespace, "llm")
     wait_for(lambda: first.pods("worker"), "the model's worker")
-    assert first.get()["status"]["url"] == endpoint.url
+    wait_for(lambda: first.get()["status"].get("url") == endpoint.url, "the endpoint's URL")
     assert names(kube.list("Deployment", namespace)) == {"llm-router", "llm-nats", "v1-worker"}
 
     endpoint.route("chat", v1=90, v2=10)

@@ -85,7 +85,9 @@ def test_every_example_becomes_objects_that_the_server_accepts(kube, namespace):
     kube.kubectl("apply", "-n", namespace, "-f", "examples")
 
     def all_have_pods():
-        statuses = [model.get("status", {}) for model in kube.list("RoutedModel", namespace)]
+        # A model of existing engines makes no workers.
+        models = [m for m in kube.list("RoutedModel", namespace) if "existing" not in m["spec"]]
+        statuses = [model.get("status", {}) for model in models]
         assert all(status.get("replicas") for status in statuses), statuses
         return True
 
