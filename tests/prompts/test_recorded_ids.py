@@ -9,7 +9,7 @@ from support.agent_cases import ALL_CASES
 from support.prompt_cases import capture, unpack
 
 # How many of the cases each release answered. It refused the others.
-ANSWERED = {"vllm-0.32.0": 55, "sglang-0.5.23": 40, "sglang-1.0.1": 54}
+ANSWERED = {"vllm-0.32.0": 55, "sglang-0.5.23": 54, "sglang-1.0.1": 54}
 
 
 @pytest.mark.parametrize("release", ANSWERED)
