@@ -1,4 +1,4 @@
-"""Writes flags.md and metrics.md beside this file, from the code. `make generate` runs it."""
+"""Writes flags.md and metrics.md in reference/, from the code. `make generate` runs it."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -73,7 +73,7 @@ def metrics() -> Iterator[str]:
 
 def pages() -> dict[Path, str]:
     return {
-        Path(__file__).with_name(f"{page.__name__}.md"): "\n".join([NOTICE, *page(), ""])
+        Path(__file__).parent / f"reference/{page.__name__}.md": "\n".join([NOTICE, *page(), ""])
         for page in (flags, metrics)
     }
 

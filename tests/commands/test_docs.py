@@ -3,7 +3,7 @@ import runpy
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_generated_reference_is_current():
@@ -19,11 +19,11 @@ def test_links_lead_somewhere():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def test_the_manual_names_only_metrics_that_exist():
-    reference = (ROOT / "docs/metrics.md").read_text()
+    reference = (ROOT / "docs/reference/metrics.md").read_text()
     packages = {path.name for path in ROOT.glob("*/kvroute_*")}
     for page in PAGES:
         # The mocker's own metrics are not in the reference.

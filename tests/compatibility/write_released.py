@@ -138,8 +138,8 @@ def main(release):
     (OUT / "keys.txt").write_text(KEYS)
     export = [sys.executable, "-m", "kvroute_bench.traces", "chat", "--limit", "12"]
     (OUT / "trace.jsonl").write_bytes(subprocess.check_output(export))
-    [manual] = (release / "docs").rglob("routing.md")
-    plugin = re.search(r"```python\n# fewest_misses.py\n(.*?)```", manual.read_text(), re.DOTALL)
+    manual = "".join(page.read_text() for page in (release / "docs").rglob("*.md"))
+    plugin = re.search(r"```python\n# fewest_misses.py\n(.*?)```", manual, re.DOTALL)
     (OUT / "fewest_misses.py").write_text(plugin[1])
 
 

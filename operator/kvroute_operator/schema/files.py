@@ -57,5 +57,5 @@ def generated_files() -> dict[str, str]:
         text = f"# {NOTICE}\n{yaml.safe_dump(unshared, sort_keys=False, width=100)}"
         for folder in ("crds", "charts/kvroute/crds"):
             files[f"{folder}/{names['plural']}.yaml"] = text
-        files[f"docs/{names['singular']}.md"] = reference(crd)
+        files[f"docs/reference/{names['singular']}.md"] = reference(crd)
     return files
