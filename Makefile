@@ -64,7 +64,7 @@ e2e-agents: .venv/dev-installed programs
 bench: .venv/dev-installed programs
 	$(BIN)/python -m benchmarks $(if $(TRACE),--trace $(TRACE)) $(BENCH)
 
-# The simulated results in docs/reference/simulator.md, or those under the heading FIGURES.
+# The simulated results in docs/reference/simulated-results.md, or those under the heading FIGURES.
 figures: .venv/dev-installed
 	$(BIN)/python docs/make_figures.py $(or $(TRACE),$(error set TRACE to conversation_trace.jsonl)) $(FIGURES)
 

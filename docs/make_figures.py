@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/reference/simulator.md"
+PAGE = ROOT / "docs/reference/simulated-results.md"
 # A command, which may go on after a backslash, and its output up to the next or the block's end.
 RUN = re.compile(r"^\$ (kvroute simulate (?:.*\\\n)*.*)\n(?:(?!\$ |```).*\n)*", re.MULTILINE)
 
