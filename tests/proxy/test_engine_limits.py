@@ -19,6 +19,10 @@ async def prefills(call):
     call.reply({"kv_transfer_params": TRANSFER})
 
 
+async def dying(call):
+    call.die()
+
+
 async def split(proxy, engine):
     await proxy.start(routing=RoutingSettings(local_prefill_tokens=0))
     prefill = await proxy.add(prefills, engine=engine, role="prefill")
@@ -95,10 +99,14 @@ async def test_a_chat_is_continued_only_by_an_engine_that_can(proxy, engine, is_
     assert bool(second.calls) == response.data.endswith(DONE) == is_continued
 
 
-async def test_in_a_rollout_no_salt_reaches_a_release_that_would_drop_it(proxy):
+@pytest.mark.parametrize("versions", [("0.5.23", "1.0.1"), ("1.0.1", "0.5.23")])
+@pytest.mark.parametrize(("script", "status"), [(answer, 200), (dying, 502)])
+async def test_in_a_rollout_a_salt_goes_only_to_the_release_that_keeps_it(
+    proxy, versions, script, status
+):
     await proxy.start()
-    old = await proxy.add(answer, engine="sglang", engine_version="0.5.23")
-    await proxy.add(answer, engine="sglang", engine_version="1.0.1")
-    response = await proxy.post(BODIES[MESSAGES] | {"cache_salt": "s"}, MESSAGES)
-    assert (response.status, old.calls) == (400, [])
-    assert b"ignore the salt" in response.data
+    engines = {v: await proxy.add(script, engine="sglang", engine_version=v) for v in versions}
+    for number in range(6 if status == 200 else 1):
+        response = await proxy.post(BODIES[MESSAGES] | {"cache_salt": f"s{number}"}, MESSAGES)
+        assert response.status == status
+    assert engines["1.0.1"].calls and not engines["0.5.23"].calls

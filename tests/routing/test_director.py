@@ -7,16 +7,17 @@ import msgspec
 import pytest
 
 from kvroute_common.bus.memory import MemoryBus
-from kvroute_common.wire import Goodbye, Heartbeat, RankState
+from kvroute_common.wire import Heartbeat, RankState
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.settings import Catalog, PoolSettings, Share
 from kvroute_router.models.table import ModelTable
-from kvroute_router.prompts.request import MESSAGES
+from kvroute_router.prompts.request import MESSAGES, RESPONSES
 from kvroute_router.requests.director import Director
 from kvroute_router.routing.policies import load_policy
 from kvroute_router.routing.settings import RoutingSettings
+from support.directed import directed
 from support.pool import chat
 from support.proxied import CHAT
 
@@ -129,17 +130,26 @@ async def test_a_backend_that_would_refuse_a_request_leaves_it_to_the_others(dir
     assert (await route(director, chat(5, model="chat"))).lease.worker.id == "a0"
 
 
-async def test_a_salt_is_checked_against_the_worker_that_wakes(director):
-    pool = director.table.pools["a"]
-    prepared = await director.prepare(
-        MESSAGES, msgspec.json.encode(chat(5, model="a", cache_salt="s")), {}
-    )
-    pool.core.fleet.apply(Goodbye("a0"), time.monotonic())
-    join(pool, "old", "sglang", engine_version="0.5.23")
-    prepared.request.engine = None
-    with pytest.raises(ApiError, match="cache salt"):
-        await director.route(pool, prepared.request)
-    assert pool.core.in_flight.open_leases == 0
+async def test_a_salted_request_waits_for_a_worker_that_keeps_its_salt():
+    async with directed(routing=RoutingSettings(wake_seconds=60)) as router:
+        prepared = await router.prepare(MESSAGES, chat(5, model="m", cache_salt="s"))
+        routing = asyncio.create_task(router.director.route(router.pool, prepared.request))
+        await asyncio.sleep(0)
+        for name, version in (("old", "0.5.23"), ("new", "1.0.1")):
+            router.join(name, "sglang", version)
+            router.core.tick(time.monotonic())
+        assert (await routing).lease.worker.id == "new"
+
+
+async def test_no_salt_follows_a_stored_response_to_an_engine_that_would_drop_it():
+    async with directed() as router:
+        router.join("keeps", "vllm")
+        router.join("drops", "trtllm")
+        router.core.responses.bind("resp_1", "drops", 0, time.monotonic())
+        body = {"input": "a", "previous_response_id": "resp_1", "cache_salt": "s"}
+        prepared = await router.prepare(RESPONSES, body)
+        with pytest.raises(ApiError, match="No worker"):
+            await router.director.route(router.pool, prepared.request)
 
 
 async def test_a_pool_that_stops_refuses_those_that_wait(director):

@@ -70,8 +70,9 @@ class Dialect(Renderer):
         changes = {"cache_salt": salt} if key_salt else {}
         return Edit(body.get("model") or None, salt or None, changes)
 
-    def check_salt(self, path: str, model_type: str = "") -> None:
-        """Raises ApiError if the engine would not keep a salted request's cache apart."""
+    def salt_refusal(self, path: str, model_type: str) -> ApiError | None:
+        """The answer, if the engine would not keep a salted request's cache apart."""
+        return None
 
     def refusal(self, what: Literal["cache_salt", "adapter"], path: str, cause: str) -> ApiError:
         thing = "an adapter" if what == "adapter" else "a cache salt, its own or its key's,"

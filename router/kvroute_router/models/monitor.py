@@ -71,7 +71,8 @@ class Monitor:
                 self._note_losses(time.monotonic())
 
     async def _compare_tokens_if_they_differ(self) -> None:
-        worker, demotions = self._core.fleet.spokesman(None), self._matcher.shapes.demotions
+        worker = self._core.fleet.groups.spokesman(None)
+        demotions = self._matcher.shapes.demotions
         is_due = time.monotonic() - self._compared_at >= COMPARE_AGAIN_SECONDS
         has_doubt = demotions != self._compared_demotions or self._is_worked_around()
         if worker is not None and is_due and (has_doubt or tokens_differ(self._core)):
@@ -84,7 +85,7 @@ class Monitor:
             shares = self._core.token_check.shares(time.monotonic())
             if shares.get("engine", 0) + shares.get("chain", 0) > 0.5:
                 return True
-        worker = self._core.fleet.spokesman(None)
+        worker = self._core.fleet.groups.spokesman(None)
         return worker is not None and self._matcher.doubts_plain_chats(dialect_for(worker.info))
 
     def _update_health(self) -> None:

@@ -10,7 +10,7 @@ from kvroute_router.base.errors import ApiError, EngineError, EngineFailure
 from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.uploads import Upload
-from kvroute_router.engines import dialect_for, dialect_of
+from kvroute_router.engines import dialect_of
 from kvroute_router.proxy.continuation import Transcript
 from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.headers import worker_line
@@ -61,9 +61,6 @@ class Call:
         """The head and the body to send to the lease's worker. Raises ApiError."""
         if self.upload.lost:
             raise self.upload.lost
-        if self.route.cache_salt:
-            # In a rollout, a retry may reach another release than the first attempt did.
-            dialect_for(lease.worker.info).check_salt(self.path)
         changes, lines = {**self.changes, **handoff}, self.header_lines
         if engine_key:
             lines += b"authorization: Bearer %b\r\n" % engine_key.encode()

@@ -16,14 +16,12 @@ from kvroute_router.base.limits import MAX_BATCH_PROMPTS, MAX_MESSAGES, MIB
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.prompt import MEDIA_TOKENS, Prompt, PromptError
 from kvroute_router.base.refusals import NO_WORKER
+from kvroute_router.engines import KeepsSalt
 from kvroute_router.engines.dialect import refuse_client_transfers
 from kvroute_router.models.pool import ModelPool
 from kvroute_router.models.table import Backend, ModelTable
 from kvroute_router.prompts.matcher import Job
-from kvroute_router.prompts.request import (
-    RESPONSES,
-    is_batch,
-)
+from kvroute_router.prompts.request import RESPONSES, is_batch
 from kvroute_router.recording.meter import RecordingMeter
 from kvroute_router.recording.recorder import TraceRecorder
 from kvroute_router.requests.allowed import check_models
@@ -131,16 +129,21 @@ class Director:
         pool, model, _ = backend
         if model != route.model:
             body["model"] = changes["model"] = model
-        spokesman = pool.core.fleet.spokesman(model)
+        groups = pool.core.fleet.groups
+        spokesman = groups.spokesman(model)
         dialect, route.engine = pool.dialect(spokesman), spokesman.engine if spokesman else None
         names, key_salt = pool.core.fleet.model_names, route.cache_salt or ""
         route.model, route.cache_salt, edits = dialect.edit_request(path, body, names, key_salt)
         changes.update(edits)
         if refusal := pool.core.check_model(route.model):
             raise ApiError.of(refusal)
-        # With no worker yet, only the one that comes can tell.
-        if route.cache_salt and spokesman is not None:
-            dialect.check_salt(path, pool.prompts.model_type)
+        if route.cache_salt:
+            route.need = KeepsSalt(path, pool.prompts.model_type)
+            # In a rollout, only the workers of one release may. With none yet, any might come.
+            if keeper := groups.spokesman(route.model, route.engine, route.need) or spokesman:
+                dialect = pool.dialect(keeper)
+                if refused := dialect.salt_refusal(path, pool.prompts.model_type):
+                    raise refused
         if changes:
             raw = bodies.edit(raw, changes)
             body = {name: v for name, v in (body | changes).items() if v is not bodies.REMOVE}
@@ -228,15 +231,6 @@ class Director:
             if meter is not None:
                 meter.close(0, time.monotonic())
             raise ApiError.of(routed.refusal)
-        if request.cache_salt and routed.lease is not None:
-            # The request was made ready for another worker, or before there was any.
-            try:
-                pool.dialect(routed.lease.worker).check_salt(
-                    request.kind.path, pool.prompts.model_type
-                )
-            except ApiError:
-                routed.end(Outcome.CLIENT_ERROR, time.monotonic())
-                raise
         return routed
 
 

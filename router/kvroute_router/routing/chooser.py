@@ -15,7 +15,7 @@ from kvroute_router.routing.candidates import Candidates
 from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedPolicy, Policy, total
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.workers.candidate_set import CandidateSet
-from kvroute_router.workers.fleet import Duty
+from kvroute_router.workers.groups import Duty
 from kvroute_router.workers.worker import Target
 
 if TYPE_CHECKING:
@@ -143,13 +143,14 @@ class Chooser:
 
     def _able(self, duty: Duty, request: RouteRequest, now: float) -> CandidateSet:
         fleet, core = self._fleet, self._core
-        group = fleet.group(duty, request.model, request.engine)
+        group = fleet.groups.candidates(duty, request.model, request.engine, request.need)
         fit = fit_for(request, group, fleet.restricted, core.judge.suspects, now)
         if request.previous_response_id is None or duty == "prefill":
             return fit
         bound = core.responses.lookup(request.previous_response_id, now)
         holder = fleet.target(*bound) if bound else None
-        return CandidateSet(holders(request, holder, fit, fleet), group.adapter)
+        found, need = holders(request, holder, fit, fleet), request.need
+        return CandidateSet([t for t in found if need is None or need(t.worker)], group.adapter)
 
     def _choose(
         self,

@@ -9,6 +9,7 @@ from kvroute_common.wire import Engine
 from kvroute_router.base.faults import Fault, Kind
 from kvroute_router.base.prompt import Prompt, matched_by
 from kvroute_router.base.shapes import Matching
+from kvroute_router.workers.groups import Need
 
 # For charging a request whose prompt could not be tokenized.
 BYTES_PER_TOKEN = 4
@@ -39,6 +40,8 @@ class RouteRequest:
     # The kind of engine that the body was made ready for.
     engine: Engine | None = None
     cache_salt: str | None = None
+    # No attempt goes to a worker that fails this.
+    need: Need | None = None
     is_streaming: bool = True
     body_bytes: int = 0
     # Route by load alone: there is no cache to match (embeddings).

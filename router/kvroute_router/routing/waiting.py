@@ -136,7 +136,7 @@ class Waiting:
         )
 
     def wake_seconds(self, request: RouteRequest) -> float:
-        is_loading = self._core.fleet.loading(request.model)
+        is_loading = self._core.fleet.groups.loading(request.model)
         return max(self._core.settings.wake_seconds, ADAPTER_WAIT_SECONDS if is_loading else 0.0)
 
     def hold(self, routed: RoutedRequest, plan: Plan | None, now: float) -> None:

@@ -2,32 +2,26 @@
 
 import logging
 import random
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
 
 import msgspec
 
 from kvroute_common import wire
-from kvroute_common.engines import ENGINES
-from kvroute_common.wire import Delta, Engine, Heartbeat, Load, LoadReport, Tier, WorkerState
+from kvroute_common.wire import Delta, Heartbeat, Load, LoadReport, Tier, WorkerState
 from kvroute_router.base.faults import Fault
 from kvroute_router.base.metrics import Metrics
 from kvroute_router.base.recent import RecentRatio
 from kvroute_router.index import new_index
 from kvroute_router.workers import loads
 from kvroute_router.workers.cache_copy import CacheCopy
-from kvroute_router.workers.candidate_set import CandidateSet
 from kvroute_router.workers.dns_members import DnsMembers
+from kvroute_router.workers.groups import Groups
 from kvroute_router.workers.guessed_cache import GuessedCache
 from kvroute_router.workers.model_filter import ModelFilter
 from kvroute_router.workers.snapshots import Snapshots
 from kvroute_router.workers.worker import Target, Worker
 
 log = logging.getLogger(__name__)
-
-# whole: can run a request by itself. decode: can end one. prefill: can start a hand-off.
-Duty = Literal["whole", "decode", "prefill"]
 
 SILENT_AFTER_SECONDS = 3 * wire.HEARTBEAT_SECONDS
 FORGET_AFTER_SECONDS = 20.0
@@ -59,6 +53,7 @@ class Fleet:
         self.listing = listing
         self.model_filter = model_filter
         self.workers: dict[str, Worker] = {}
+        self.groups = Groups(self.workers, lambda: self.model_names)
         # Those that are paused, or barred from some kind of request.
         self.restricted: set[Worker] = set()
         # By the engines' own counters.
@@ -69,8 +64,6 @@ class Fleet:
         self._on_removed = on_removed
         self._own_names = {**dict.fromkeys(models, False), **dict.fromkeys(adapters, True)}
         self._names: dict[str, bool] | None = None
-        self._groups: dict[tuple[Duty, str | None, Engine | None], CandidateSet] = {}
-        self._spokesmen: dict[str | None, Worker | None] = {}
         self._leaving: list[Target] = []
         self._target_count = 0
 
@@ -97,26 +90,7 @@ class Fleet:
         """Replaces those that are known even while no worker serves them."""
         models = {name: False for name, is_adapter in self._own_names.items() if not is_adapter}
         self._own_names = models | dict.fromkeys(adapters, True)
-        self._regroup(names_too=True)
-
-    def group(self, duty: Duty, model: str | None, engine: Engine | None = None) -> CandidateSet:
-        # Names that clients make up share one entry.
-        key = (duty, model if model in self.model_names else None, engine)
-        if key not in self._groups:
-            self._groups[key] = self._make_group(*key)
-        return self._groups[key]
-
-    def spokesman(self, model: str | None) -> Worker | None:
-        """A worker of the engine that most of the model's workers run."""
-        model = model if model in self.model_names else None
-        if model not in self._spokesmen:
-            able = self._serving(model) or self.loading(model)
-            able = [worker for worker in able if worker.reported_state == "ready"] or able
-            counts = Counter(worker.engine for worker in able)
-            # Ties break alike in every router.
-            first = max(able, key=lambda w: (counts[w.engine], w.engine, w.id), default=None)
-            self._spokesmen[model] = first
-        return self._spokesmen[model]
+        self._on_names_changed()
 
     def on_message(self, payload: bytes, now: float) -> None:
         try:
@@ -175,7 +149,7 @@ class Fleet:
         )
         worker.standing.eject(fault, now)
         self.metrics.ejections.inc()
-        self._regroup()
+        self.groups.clear()
         return True
 
     def readmit(self, worker: Worker, is_cured: bool, now: float) -> None:
@@ -184,17 +158,17 @@ class Fleet:
         worker.standing.readmitted_at = now
         if is_cured:
             worker.standing.lift_bars()
-        self._regroup()
+        self.groups.clear()
 
     def remember(self, target: Target, hashes: bytes, now: float, is_chain: bool = False) -> None:
         """Notes a prompt that the target ran, in case its events never say so."""
         if target.history is None:
             target.history = GuessedCache(self.guesses, now)
-            self._regroup()
+            self.groups.clear()
         target.history.add(hashes, now)
         target.history.has_chains |= is_chain
         if target.history.age(target.capacity_blocks, now):
-            self._regroup()
+            self.groups.clear()
 
     def tick(self, now: float) -> None:
         """Call a few times a second."""
@@ -208,7 +182,7 @@ class Fleet:
                 ):
                     self._drop_history(target)
                 elif history.age(target.capacity_blocks, now):
-                    self._regroup()
+                    self.groups.clear()
         for target in [target for target in self._leaving if not target.own_requests]:
             self._leaving.remove(target)
             self.loads.release(target.slot)
@@ -239,7 +213,7 @@ class Fleet:
         worker.heard_at, worker.is_silent, worker.failed_probes = now, False, 0
         worker.successor = worker.lost_since = None
         if msgspec.structs.replace(before, ranks=heartbeat.ranks) != heartbeat:
-            self._regroup(names_too=True)
+            self._on_names_changed()
         if not self.model_source:
             self.model_source = heartbeat.model_source or next(iter(heartbeat.models), "")
         self._set_state(worker, heartbeat.state, now)
@@ -296,7 +270,7 @@ class Fleet:
         worker = self.workers[heartbeat.worker] = worker or Worker(heartbeat, heartbeat.state)
         if now >= worker.is_duplicate_until:
             log.info("worker %s joins at %s", heartbeat.worker, heartbeat.url)
-        self._regroup(names_too=True)
+        self._on_names_changed()
         return worker
 
     def _watch(self, worker: Worker, now: float) -> None:
@@ -335,7 +309,7 @@ class Fleet:
         if state != worker.reported_state:
             log.info("worker %s is %s", worker.id, state)
             worker.reported_state = state
-            self._regroup()
+            self.groups.clear()
 
     def _set_load(self, target: Target, load: Load, now: float) -> None:
         before, target.load = target.load, load
@@ -356,10 +330,10 @@ class Fleet:
                 self.hit_rate.add(hit, queried, now)
 
     def _add_target(self, worker: Worker, rank: int) -> Target:
-        copy = CacheCopy(self.index, self._regroup)
+        copy = CacheCopy(self.index, self.groups.clear)
         target = worker.targets[rank] = Target(worker, rank, self.loads.allocate(), copy)
         self._target_count += 1
-        self._regroup()
+        self.groups.clear()
         return target
 
     def _remove_target(self, target: Target) -> None:
@@ -369,7 +343,7 @@ class Fleet:
         target.copy.close()
         self._drop_history(target)
         self._leaving.append(target)
-        self._regroup()
+        self.groups.clear()
         self._on_removed(target)
 
     def _remove(self, worker: Worker, why: str, now: float) -> None:
@@ -379,53 +353,14 @@ class Fleet:
             self._remove_target(target)
         if self.listing:
             self.listing.on_departure(worker.url, now)
-        self._regroup(names_too=True)
+        self._on_names_changed()
 
     def _drop_history(self, target: Target) -> None:
         if target.history:
             target.history.close()
             target.history = None
-            self._regroup()
+            self.groups.clear()
 
-    def _regroup(self, names_too: bool = False) -> None:
-        self._groups.clear()
-        self._spokesmen.clear()
-        if names_too:
-            self._names = None
-
-    def loading(self, model: str | None) -> list[Worker]:
-        """The workers whose sidecars have yet to load this adapter."""
-        return [worker for worker in self.workers.values() if model in worker.info.pending_adapters]
-
-    def _serving(self, model: str | None) -> list[Worker]:
-        """An adapter that no worker has or is loading is left for an engine to find."""
-        workers = self.workers.values()
-        serving = [worker for worker in workers if _serves(worker, model)]
-        if serving or not self.model_names.get(model or "") or self.loading(model):
-            return serving
-        return [worker for worker in workers if ENGINES[worker.engine].finds_adapters]
-
-    def _make_group(self, duty: Duty, model: str | None, engine: Engine | None) -> CandidateSet:
-        adapter = model if model is not None and self.model_names[model] else None
-        able = [w for w in self._serving(model) if w.reported_state == "ready" and _does(w, duty)]
-        able = [worker for worker in able if engine in (None, worker.engine)]
-        if duty == "whole":
-            able = [worker for worker in able if worker.role != "prefill"] or able
-        chosen = [worker for worker in able if not worker.standing.ejected_for]
-        # The ejected are better than none. A failing prefill pool can be done without, where the
-        # engine allows it.
-        if not chosen:
-            chosen = [w for w in able if duty != "prefill" or not w.can_serve_alone]
-        return CandidateSet([target for w in chosen for target in w.targets.values()], adapter)
-
-
-def _serves(worker: Worker, model: str | None) -> bool:
-    """A worker that has named no model is taken to serve the pool's."""
-    info = worker.info
-    return model is None or not info.models or model in info.models or model in info.adapters
-
-
-def _does(worker: Worker, duty: Duty) -> bool:
-    if duty == "whole":
-        return worker.can_serve_alone
-    return (worker.role == "prefill") == (duty == "prefill")
+    def _on_names_changed(self) -> None:
+        self._names = None
+        self.groups.clear()

@@ -85,12 +85,14 @@ class Sglang(Dialect):
             return model, {"model": f"{served}:{adapter}"}
         return model, {} if given else {"lora_path": adapter}
 
-    def check_salt(self, path: str, model_type: str = "") -> None:
+    def salt_refusal(self, path: str, model_type: str) -> ApiError | None:
         if path == EMBEDDINGS:
-            raise self.refusal("cache_salt", path, "it ignores the salt, and would share its cache")
+            cause = "it ignores the salt, and would share its cache"
+            return self.refusal("cache_salt", path, cause)
         if path == MESSAGES and not (self.is_release_known and self.release >= FIRST_STABLE):
             cause = "releases before 1.0.1 ignore the salt, and this one is not known to be later"
-            raise self.refusal("cache_salt", path, cause)
+            return self.refusal("cache_salt", path, cause)
+        return None
 
     def may_split(self, path: str, body: Json) -> bool:
         return True

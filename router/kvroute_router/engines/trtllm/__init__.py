@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kvroute_common.engines import TRTLLM
+from kvroute_router.base.errors import ApiError
 from kvroute_router.engines.dialect import (
     NOT_STREAMED,
     Changes,
@@ -64,10 +65,11 @@ class Trtllm(Dialect):
             raise self.refusal("adapter", path, cause)
         return edit
 
-    def check_salt(self, path: str, model_type: str = "") -> None:
+    def salt_refusal(self, path: str, model_type: str) -> ApiError | None:
         if path != CHAT or model_type == HARMONY_MODEL:
             cause = "it takes a salt only for chats, and not for those of gpt-oss"
-            raise self.refusal("cache_salt", path, cause)
+            return self.refusal("cache_salt", path, cause)
+        return None
 
     def prefill_changes(self, path: str, request: bytes, side: PrefillSide) -> Changes:
         # Above the ids that an engine gives its own requests.

@@ -229,7 +229,8 @@ class Trials:
         # A route that it has served before shows sickness, where another might only be missing.
         served = filter(worker.standing.has_served, (COMPLETIONS, CHAT, EMBEDDINGS))
         path = next(served, CHAT if kind.path == CHAT else COMPLETIONS)
-        peers = [t for t in self._fleet.group("whole", model).targets if t.worker is not worker]
+        group = self._fleet.groups.candidates("whole", model)
+        peers = [peer for peer in group.targets if peer.worker is not worker]
         witness = max(peers, key=_trust, default=None)
         return Trial(target, witness, path, model, now)
 
