@@ -30,7 +30,8 @@ def read_adapters(file: Path) -> dict[str, str]:
         raise ValueError(f"--adapters-file {file} cannot be used: {error}") from error
 
 
-@lru_cache(maxsize=1)
+# A router reads one file for each of its pools, every second.
+@lru_cache(maxsize=256)
 def _parse(content: bytes) -> dict[str, str]:
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(f"it is over {MAX_FILE_BYTES} bytes")

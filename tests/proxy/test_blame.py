@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.models import trials as trial_requests
 from kvroute_router.models.probing import probe_workers
 from kvroute_router.requests.traits import describe
@@ -44,7 +45,7 @@ async def hangs(call):
 
 
 def with_trials(proxy):
-    proxy.callback(asyncio.create_task(probe_workers(proxy.core, None)).cancel)
+    proxy.callback(asyncio.create_task(probe_workers(proxy.core, EngineKeys())).cancel)
 
 
 SICKNESSES = {

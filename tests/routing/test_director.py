@@ -159,3 +159,12 @@ async def test_a_pool_that_stops_refuses_those_that_wait(director):
         await asyncio.sleep(0)
     with pytest.raises(ApiError, match="No worker"):
         await waiting
+
+
+async def test_the_share_of_failures_is_current_when_asked_for_and_then_fades():
+    async with directed() as router:
+        monitor, now = router.pool.monitor, time.monotonic()
+        for status in (503, 400, 400, 400):
+            router.core.metrics.count_refusal(status, "code")
+        assert monitor.failed_share(now + 1) == 0.25
+        assert 0 < monitor.failed_share(now + 31) < 0.01

@@ -153,7 +153,7 @@ class AdminPages:
         states = [worker.state for worker in pool.core.fleet.workers.values()]
         unready = "stopping" if self.is_stopping else awaited and f"waiting for {awaited}"
         requests, failed = pool.core.metrics.ended_requests()
-        failed_share = pool.monitor.failed_share.value or 0.0
+        failed_share = pool.monitor.failed_share(time.monotonic())
         return json_response(
             {
                 "pool": pool.settings.pool,

@@ -47,8 +47,9 @@ class BusLink:
         while self._shares_load:
             if payload := core.replicas.share(time.monotonic()):
                 await self._publish(self._subjects.routers, payload)
-            is_busy = core.replicas and (in_flight.open_leases or in_flight.has_news)
-            await self._news.sleep(MIN_GAP_SECONDS if is_busy else FULL_SHARE_SECONDS / 4)
+            is_busy = in_flight.open_leases or in_flight.has_news
+            gap_seconds = MIN_GAP_SECONDS if is_busy else FULL_SHARE_SECONDS / 4
+            await self._news.sleep(gap_seconds if core.replicas else FULL_SHARE_SECONDS)
 
     def on_choice(self) -> None:
         """Shares at once: until other replicas hear of a choice, they may make the same one."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
 from kvroute_common.wire import WorkerState
-from kvroute_router.base.recent import RecentRatio
+from kvroute_router.base.recent import HALF_LIFE_SECONDS, RecentRatio
 from kvroute_router.engines import dialect_for
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.prompts.matcher import Matcher
@@ -45,9 +45,9 @@ class Monitor:
         self.timeline: deque[TimelinePoint] = deque(maxlen=TIMELINE_POINTS)
         # Workers that went without draining, and when.
         self.lost: dict[str, float] = {}
-        self.failed_share = RecentRatio()
+        self._failed_share = RecentRatio()
         self._states: dict[str, WorkerState] = {}
-        self._ended = (0, 0)
+        self._ended, self._counted_at = (0, 0), time.monotonic()
         self._core = core
         self._readiness = readiness
         self._matcher = matcher
@@ -60,6 +60,15 @@ class Monitor:
         """The status without its workers, of which a large pool has too many for one turn."""
         is_ready, now = self._readiness.is_ready, time.monotonic()
         return pool_status(self._core, now, is_ready, self.health, with_workers=False)
+
+    def failed_share(self, now: float) -> float:
+        """Of recent requests. Reading the counter is slow, so it is done mostly when asked."""
+        before, self._ended = self._ended, self._core.metrics.ended_requests()
+        seconds, self._counted_at = now - self._counted_at, now
+        # At least one request a second lets the share fade in a quiet pool.
+        ended = max(seconds, self._ended[0] - before[0])
+        self._failed_share.add(self._ended[1] - before[1], ended, now)
+        return self._failed_share.value or 0.0
 
     async def run(self) -> None:
         while True:
@@ -112,9 +121,8 @@ class Monitor:
         self.lost = {
             name: at for name, at in lost if name not in workers and now - at < LOST_SECONDS
         }
-        before, self._ended = self._ended, self._core.metrics.ended_requests()
-        # The extra request lets the share fade in a quiet pool.
-        self.failed_share.add(self._ended[1] - before[1], max(1, self._ended[0] - before[0]), now)
+        if now - self._counted_at >= HALF_LIFE_SECONDS:
+            self.failed_share(now)
 
     def _extend_timeline(self) -> None:
         status = self.summary()

@@ -34,7 +34,7 @@ class ModelPool:
         policy: Policy,
         bus: Bus,
         router_id: str,
-        engine_api_key: EngineKeys | str | None = None,
+        engine_keys: EngineKeys | None = None,
         metrics: Metrics | None = None,
         quiet_tick_seconds: float = TICK_SECONDS,
     ) -> None:
@@ -52,13 +52,13 @@ class ModelPool:
             model_filter=ModelFilter(settings.models) if settings.mixed_pool else None,
         )
         self.prompts = PromptService(
-            settings.tokenizer, settings.chat_template, self._engine_urls, engine_api_key
+            settings.tokenizer, settings.chat_template, self._engine_urls, engine_keys
         )
         self.matcher = Matcher(self.prompts)
         self.readiness = Readiness(core.fleet, settings.min_workers)
         self.monitor = Monitor(core, self.readiness, self.matcher, bus)
         self.link = BusLink(bus, settings.mixed_pool or settings.pool, core, settings.share_load)
-        self._engine_api_key = engine_api_key
+        self._engine_keys = EngineKeys.of(engine_keys)
         self._alarm = Alarm()
         self._quiet_tick_seconds = quiet_tick_seconds
 
@@ -99,7 +99,7 @@ class ModelPool:
         yield self._tick()
         yield self.link.share_load()
         yield self.monitor.run()
-        yield probe_workers(self.core, self._engine_api_key)
+        yield probe_workers(self.core, self._engine_keys)
         if settings.adapters_file:
             yield follow_adapters(fleet, settings.adapters_file, settings.adapters)
         names = ((settings.discover_dns, False), (settings.discover_prefill_dns, True))

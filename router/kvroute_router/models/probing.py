@@ -11,7 +11,7 @@ from kvroute_common.wire import WorkerState
 from kvroute_router.base.faults import is_own_limit
 from kvroute_router.models.trials import run_trial
 from kvroute_router.routing.blame.trials import Trial
-from kvroute_router.routing.core import RoutingCore
+from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, RoutingCore
 from kvroute_router.workers.worker import Worker
 
 INTERVAL_SECONDS = 1.0
@@ -23,9 +23,9 @@ MAX_SIDECAR_REPLY_BYTES = 1024
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
-async def probe_workers(core: RoutingCore, engine_api_key: EngineKeys | str | None) -> None:
+async def probe_workers(core: RoutingCore, keys: EngineKeys) -> None:
     """Runs until cancelled. Each worker has its own task, so a frozen one delays no other."""
-    fleet, keys = core.fleet, EngineKeys.of(engine_api_key)
+    fleet = core.fleet
     probing: set[Worker] = set()
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
@@ -46,7 +46,8 @@ async def probe_workers(core: RoutingCore, engine_api_key: EngineKeys | str | No
                 if worker not in probing:
                     probing.add(worker)
                     tasks.create_task(probe(worker))
-            await asyncio.sleep(SCAN_SECONDS)
+            # Silence and hangs are noticed only in housekeeping. One trial may call for the next.
+            await asyncio.sleep(SCAN_SECONDS if core.trials.are_wanted else HOUSEKEEPING_SECONDS)
 
 
 async def _state(

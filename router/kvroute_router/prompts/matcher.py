@@ -73,6 +73,8 @@ class Matcher:
         return Match(prompts, Matching(self.shapes, shape, intended, way), reason)
 
     def doubts_plain_chats(self, renderer: Renderer) -> bool:
+        if not self.shapes.demotions:
+            return False
         return self.shapes.way(shape_of(CHAT, _PLAIN_CHAT, renderer)) != "router"
 
     async def diagnose(self, renderer: Renderer) -> Diagnosis:

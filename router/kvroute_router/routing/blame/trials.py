@@ -65,6 +65,10 @@ class Trials:
         self._next_at: dict[Worker, float] = {}
         self._ticked_at, self._scan_at = inf, -inf
 
+    @property
+    def are_wanted(self) -> bool:
+        return bool(self._wanted)
+
     def suspect(self, target: Target, kind: Kind) -> None:
         if not target.is_removed:
             self._wanted.setdefault(target.worker, (target, kind))
