@@ -16,6 +16,7 @@ from kvroute_mocker.server import Mocker
 from kvroute_router import app
 from kvroute_router.config import RouterConfig
 from kvroute_router.models import supervisor
+from kvroute_router.proxy.settings import ProxySettings
 from kvroute_sidecar.config import SidecarConfig
 from support.pool import chat
 from support.waiting import until
@@ -39,7 +40,7 @@ async def start(tmp_path, monkeypatch):
     path = tmp_path / "models.yaml"
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(pools=POOLS, routes=()):
+        async def start(pools=POOLS, routes=(), **proxy):
             path.write_text(json.dumps({"pools": pools, "routes": routes}))
             sidecars = []
             for name in ("v1", "v2"):
@@ -49,7 +50,13 @@ async def start(tmp_path, monkeypatch):
                 engine = await stack.enter_async_context(Mocker(config))
                 ends = {"engine_url": engine.url, "events": engine.events, "replay": engine.replay}
                 sidecars.append(SidecarConfig(pool=name, worker_id=name, **ends))
-            config = RouterConfig(port=0, admin_port=0, tokenizer="builtin", models_file=path)
+            config = RouterConfig(
+                port=0,
+                admin_port=0,
+                tokenizer="builtin",
+                models_file=path,
+                proxy=ProxySettings(**proxy),
+            )
             router = await stack.enter_async_context(local_pool(config, sidecars))
             http = await stack.enter_async_context(aiohttp.ClientSession())
 
@@ -211,15 +218,22 @@ async def test_workers_of_several_models_under_one_name_get_a_pool_each():
                 assert reply.headers["x-kvroute-worker"][0] == model
 
 
-async def test_a_response_that_the_router_has_forgotten_is_found_in_any_pool(start):
-    pool = await start(routes=[route(0, 1)])
+async def test_a_forgotten_response_is_found_in_any_pool_for_one_request_of_the_key(
+    start, tmp_path
+):
+    (keys := tmp_path / "keys").write_text("k rpm=2 salt=s")
+    pool = await start(routes=[route(0, 1)], api_keys_file=keys)
+    pool.http.headers["authorization"] = "Bearer k"
     url = f"{pool.router.url}/v1/responses"
     body = {"model": "chat", "input": "hello", "max_output_tokens": 2}
     async with pool.http.post(url, json=body) as reply:
         stored = (await reply.json())["id"]
-    await pool.rewrite(routes=[route(1, 0)])
+    await pool.rewrite(routes=[route(1e9, 1e-9)])
     later = {**body, "previous_response_id": stored}
     for method, address, sent in (("GET", f"{url}/{stored}", None), ("POST", url, later)):
         pool.router.table.pools["v2"].core.responses.expire(float("inf"))
         async with pool.http.request(method, address, json=sent) as reply:
             assert (reply.status, reply.headers["x-kvroute-worker"]) == (200, "v2")
+            assert (await reply.json())["model"] == "m-v2"
+    async with pool.http.post(url, json=body) as reply:
+        assert reply.status == 429

@@ -16,7 +16,7 @@ from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.headers import worker_line
 from kvroute_router.proxy.upstream.connections import Origin
 from kvroute_router.requests.apis import StreamState, api_of, engine_error
-from kvroute_router.requests.director import Prepared
+from kvroute_router.requests.director import Elsewhere
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.routing.routed import RoutedRequest
@@ -38,7 +38,7 @@ class Call:
     response: Response
     # Whether the engine is expected to keep the response, for later requests to name.
     is_stored: bool = False
-    elsewhere: tuple[Prepared, ...] = ()
+    elsewhere: tuple[Elsewhere, ...] = ()
     # The router has asked for the stream's usage, and the client has not.
     hides_usage: bool = False
     # Present if a broken stream may be continued, which `changes` to the body then asks for.

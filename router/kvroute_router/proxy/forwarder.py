@@ -38,7 +38,7 @@ class Forwarder:
             for other in call.elsewhere:
                 if call.failure is None or not call.route.is_miss(call.failure.fault):
                     break
-                call.route, call.upload.body, call.failure = other.request, other.raw, None
+                call.route, call.changes, call.failure = other.request, other.changes, None
                 await self._serve(call, other.pool)
             if call.failure is not None:
                 call.send_failure(call.failure)

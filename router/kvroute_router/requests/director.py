@@ -40,14 +40,22 @@ log = logging.getLogger(__name__)
 _INLINE_DECODE_BYTES = 2 * MIB
 
 
+class Elsewhere(NamedTuple):
+    """Another pool to ask for a stored response whose holder is unknown."""
+
+    pool: ModelPool
+    request: RouteRequest
+    # From the body that the first pool gets.
+    changes: dict[str, Any]
+
+
 class Prepared(NamedTuple):
     pool: ModelPool
     request: RouteRequest
     # The body as engines are to get it, decoded and as bytes.
     body: dict[str, Any]
     raw: bytes
-    # The same for other pools, to ask in turn for a stored response whose holder is unknown.
-    elsewhere: tuple["Prepared", ...] = ()
+    elsewhere: tuple[Elsewhere, ...] = ()
 
 
 class Director:
@@ -112,7 +120,7 @@ class Director:
         chosen = ways.pop(self._backends.choose(offers, time.monotonic()))
         if route.previous_response_id is None:
             return chosen
-        others = (way._replace(body={}) for way in ways if _can_answer(way.pool))
+        others = (_after(chosen, way) for way in ways if _can_answer(way.pool))
         return chosen._replace(elsewhere=tuple(others))
 
     async def _prepare_for(
@@ -192,9 +200,7 @@ class Director:
         pools = [holder] if holder else [p for p in self.table.pools.values() if _can_answer(p)]
         if not pools:
             raise ApiError.of(NO_WORKER)
-        others = (
-            Prepared(pool, replace(request, failed_workers=set()), {}, b"") for pool in pools[1:]
-        )
+        others = (Elsewhere(pool, replace(request, failed_workers=set()), {}) for pool in pools[1:])
         return Prepared(pools[0], request, {}, b"", tuple(others))
 
     async def route(self, pool: ModelPool, request: RouteRequest) -> RoutedRequest:
@@ -232,6 +238,14 @@ class Director:
                 meter.close(0, time.monotonic())
             raise ApiError.of(routed.refusal)
         return routed
+
+
+def _after(first: Prepared, way: Prepared) -> Elsewhere:
+    if isinstance(meter := way.request.meter, Meter):
+        meter.skip_admission(way.request.arrived_at)
+    body = dict.fromkeys(first.body, bodies.REMOVE) | way.body
+    changes = {name: v for name, v in body.items() if v != first.body.get(name, bodies.REMOVE)}
+    return Elsewhere(way.pool, way.request, changes)
 
 
 def _can_answer(pool: ModelPool) -> bool:

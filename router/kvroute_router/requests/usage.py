@@ -75,6 +75,11 @@ class Meter:
             else:
                 self._usage.changed.set()
 
+    def skip_admission(self, now: float) -> None:
+        """For a request that its key's limits have already let in. Its tokens still count."""
+        if self._rates:
+            self._deposit = Deposit(self._rates.account, int(now), 0)
+
     def note(self, prompt: int | None, cached: int | None, output: int | None) -> None:
         """One attempt's counts. A continued stream's prompt includes its earlier output."""
         if prompt:
