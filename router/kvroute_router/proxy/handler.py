@@ -48,8 +48,9 @@ class Handler:
         director: Director,
         budget: BodyBudget,
         is_ready: Callable[[], bool],
+        tracing: "Tracing | None",
     ) -> None:
-        self.tracing: Tracing | None = None
+        self._tracing = tracing
         self._budget = budget
         self._is_ready = is_ready
         origins = upstreams.settings.cors_origins
@@ -77,8 +78,8 @@ class Handler:
             ),
         )
         started_at, span, not_to_engine = call.route.arrived_at, None, self._not_to_engine
-        if self.tracing is not None and call.path in PATHS:
-            span = self.tracing.start("POST", call.path, request.headers)
+        if self._tracing is not None and call.path in PATHS:
+            span = self._tracing.start("POST", call.path, request.headers)
             if span.traceparent:
                 call.header_lines += f"traceparent: {span.traceparent}\r\n".encode()
                 not_to_engine |= {b"traceparent"}

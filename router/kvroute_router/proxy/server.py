@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -19,6 +20,9 @@ from kvroute_router.proxy.handler import Handler
 from kvroute_router.proxy.settings import ProxySettings
 from kvroute_router.proxy.upstream.exchange import Upstreams
 from kvroute_router.requests.director import Director
+
+if TYPE_CHECKING:
+    from kvroute_router.proxy.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ _LAST_WORDS_SECONDS = 0.5
 
 
 class PublicServer:
-    """The constructor raises UserError for files that cannot be used."""
+    """The constructor raises UserError for settings that cannot be used."""
 
     def __init__(
         self, settings: ProxySettings, director: Director, is_ready: Callable[[], bool]
@@ -44,19 +48,16 @@ class PublicServer:
         self._metrics = director.table.metrics
         self.credentials = Credentials(settings)
         self._upstreams = Upstreams(settings)
-        self._handler = Handler(self._upstreams, self.credentials, director, self.budget, is_ready)
+        self._tracing = _start_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        self._handler = Handler(
+            self._upstreams, self.credentials, director, self.budget, is_ready, self._tracing
+        )
         self._listener: Listener | None = None
         self._reuse_seconds = _REUSE_SECONDS
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, host: str, port: int) -> int:
         """Returns the port, which the kernel picks if given 0."""
-        if endpoint := self._settings.otlp_endpoint:
-            try:
-                from kvroute_router.proxy.tracing import Tracing
-            except ImportError as error:
-                raise UserError("--otlp-endpoint needs `pip install kvroute[otel]`") from error
-            self._handler.tracing = Tracing(endpoint)
         # A request takes two descriptors. The bus, health checks and idle connections need some.
         room = raise_file_limit() * 7 // 16
         if room < (wanted := self._settings.max_connections):
@@ -96,8 +97,8 @@ class PublicServer:
                 task.cancel()
             await self._runner.cleanup()
             self._upstreams.pool.close_idle(math.inf)
-        if self._handler.tracing is not None:
-            await asyncio.to_thread(self._handler.tracing.close)
+        if self._tracing is not None:
+            await asyncio.to_thread(self._tracing.close)
 
     async def _give_up(self, listener: Listener) -> None:
         log.warning("closing %d connections that are still busy", len(listener.clients))
@@ -127,6 +128,14 @@ class PublicServer:
             self._upstreams.check(now)
             for client in list(listener.clients):
                 client.check(now, self._settings)
+
+
+def _start_tracing(endpoint: str) -> "Tracing":
+    try:
+        from kvroute_router.proxy.tracing import Tracing
+    except ImportError as error:
+        raise UserError("--otlp-endpoint needs `pip install kvroute[otel]`") from error
+    return Tracing(endpoint)
 
 
 async def _drained(listener: Listener, seconds: float, reuse_seconds: float) -> bool:
