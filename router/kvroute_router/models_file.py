@@ -105,7 +105,7 @@ def _pool(entry: dict[str, Any], config: RouterConfig) -> PoolSettings:
         option = _OPTIONS.get(key.replace("_", "-"))
         if option is None:
             raise UserError(f"there is no key {key[:80]!r}; choose from {', '.join(_OPTIONS)}")
-        if option.name == "chat_template" and config.models_file and isinstance(given, str):
+        if isinstance(option.type, click.Path) and config.models_file and isinstance(given, str):
             given = str(config.models_file.parent / given)
         try:
             chosen[str(option.name)] = _convert(option, given)

@@ -218,9 +218,7 @@ async def test_workers_of_several_models_under_one_name_get_a_pool_each():
                 assert reply.headers["x-kvroute-worker"][0] == model
 
 
-async def test_a_forgotten_response_is_found_in_any_pool_for_one_request_of_the_key(
-    start, tmp_path
-):
+async def test_a_forgotten_response_is_found_in_any_pool_and_counts_as_one_request(start, tmp_path):
     (keys := tmp_path / "keys").write_text("k rpm=2 salt=s")
     pool = await start(routes=[route(0, 1)], api_keys_file=keys)
     pool.http.headers["authorization"] = "Bearer k"

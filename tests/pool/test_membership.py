@@ -3,6 +3,7 @@ from kvroute_router.base.metrics import Outcome
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.routing.health.diagnosis import diagnose
 from kvroute_router.workers.dns_members import DnsMembers
+from kvroute_router.workers.model_filter import MAX_STRANGERS, ModelFilter
 from support.pool import Pool, Sidecar, tokens
 
 PROMPT = tokens(160)
@@ -164,3 +165,12 @@ def test_a_silent_worker_that_dns_has_dropped_leaves_though_its_address_answers(
         if "pod-a" in pool.fleet.workers:
             probe(pool, "pod-a", "ready")
     assert "pod-a" not in pool.fleet.workers
+
+
+def test_a_new_model_is_noticed_after_any_number_of_workers_have_come_and_gone():
+    only_own = ModelFilter(["own"])
+    for number, model in enumerate([*["old"] * MAX_STRANGERS, "new"]):
+        heartbeat = wire.Heartbeat(f"w{number}", "http://w", "vllm", (), models=(model,))
+        assert not only_own.takes(heartbeat)
+    assert len(only_own.strangers) == MAX_STRANGERS
+    assert "new" in only_own.strangers.values()

@@ -93,6 +93,14 @@ def test_a_models_file_takes_the_flags_as_keys(encoding, newline):
     assert catalog.routes == {"chat": (Share("1.10", 90), Share("no", 10))}
 
 
+@pytest.mark.parametrize("key", ["chat-template", "adapters-file"])
+def test_a_path_is_relative_to_the_models_file(tmp_path, key):
+    (beside := tmp_path / "beside").touch()
+    config = RouterConfig(models_file=tmp_path / "models.yaml")
+    catalog = read_catalog(f"pools: [{{pool: a, {key}: beside}}]".encode(), config)
+    assert getattr(catalog.pools["a"], key.replace("-", "_")) == beside
+
+
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [

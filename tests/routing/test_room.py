@@ -159,6 +159,7 @@ def test_far_past_capacity_a_request_is_refused_at_once_and_keeps_its_place():
     pool.chatter(3.5)
     refusal = pool.submit(prompt).refusal
     assert (refusal.status, refusal.code, refusal.retry_after_seconds) == (503, "cache_full", 30)
+    assert {cause for cause, n in pool.core.metrics.error_totals.items() if n} == {"full_worker"}
     assert pool.cold(tenant="other").entry is not None
     pool.chatter(1)
     assert oldest.refusal == refusal

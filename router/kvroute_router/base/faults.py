@@ -68,7 +68,7 @@ class Cause(StrEnum):
 
 
 _BY_CODE = {
-    **dict.fromkeys(("queue_full", "queue_timeout"), Cause.FULL_WORKER),
+    **dict.fromkeys(("queue_full", "queue_timeout", "cache_full"), Cause.FULL_WORKER),
     "no_worker_available": Cause.NO_WORKER,
     "request_keeps_failing": Cause.BAD_REQUEST,
 }

@@ -1,7 +1,7 @@
 """Each engine as the router sees it."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from kvroute_common.wire import MEDIA_HASHES, Engine, Heartbeat
 from kvroute_router.engines.dialect import Dialect
@@ -25,7 +25,8 @@ def dialect_for(worker: Heartbeat) -> Dialect:
     return dialect_of(worker.engine, worker.engine_version, worker.hash_scheme >= MEDIA_HASHES)
 
 
-class KeepsSalt(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class KeepsSalt:
     """Whether a worker keeps the cache of a salted request on this route apart."""
 
     path: str

@@ -11,7 +11,7 @@ class ModelFilter:
     """With no `models`, it takes the first that it hears of, and workers that name none yet."""
 
     def __init__(self, models: Sequence[str]) -> None:
-        # The first model of each worker that was turned away.
+        # The first model of each worker that was turned away, the longest silent first.
         self.strangers: dict[str, str] = {}
         self._models = frozenset(models)
         self._takes_nameless = not models
@@ -22,7 +22,8 @@ class ModelFilter:
         self._models = self._models or frozenset(heartbeat.models)
         self.strangers.pop(heartbeat.worker, None)
         if self._models.isdisjoint(heartbeat.models):
-            if len(self.strangers) < MAX_STRANGERS:
-                self.strangers[heartbeat.worker] = heartbeat.models[0]
+            self.strangers[heartbeat.worker] = heartbeat.models[0]
+            if len(self.strangers) > MAX_STRANGERS:
+                del self.strangers[next(iter(self.strangers))]
             return False
         return True
