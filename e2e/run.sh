@@ -12,8 +12,9 @@ set -euo pipefail
 # shellcheck source=e2e/cluster/common.sh
 source "$(dirname "$0")/cluster/common.sh"
 
-# The second tag stands for the next release, in tests of upgrades.
-IMAGE=localhost/kvroute:e2e NEXT_IMAGE=localhost/kvroute:e2e-next
+IMAGE=localhost/kvroute:e2e
+# One stands for the next release, in tests of upgrades. The other is what the manual installs.
+OTHER_NAMES=(localhost/kvroute:e2e-next localhost/kvroute:dev)
 RELEASED_IMAGE=localhost/kvroute:e2e-released
 
 local_up() { # SUITE
@@ -22,7 +23,7 @@ local_up() { # SUITE
   else
     "$HERE/cluster.sh" up "$work/cluster"
     for archive in "$work"/*.tar; do "$HERE/cluster.sh" load-image "$work/cluster" "$archive"; done
-    "$HERE/cluster.sh" tag-image "$work/cluster" "$IMAGE" "$NEXT_IMAGE"
+    "$HERE/cluster.sh" tag-image "$work/cluster" "$IMAGE" "${OTHER_NAMES[@]}"
   fi
 }
 local_exec() { exec "$HERE/cluster.sh" exec "$work/cluster" "$@"; }
@@ -36,7 +37,7 @@ kind_up() { # SUITE
   else
     for archive in "$work"/*.tar; do kind load image-archive --name "kvroute-$$" "$archive"; done
     "$KIND_EXPERIMENTAL_PROVIDER" exec "kvroute-$$-control-plane" \
-      ctr --namespace k8s.io images tag "$IMAGE" "$NEXT_IMAGE"
+      ctr --namespace k8s.io images tag "$IMAGE" "${OTHER_NAMES[@]}"
   fi
 }
 kind_exec() { exec "$@"; }

@@ -5,7 +5,7 @@ PATH=$PATH:/usr/sbin
 
 missing=()
 for pair in nats-server:nats-server gcc:gcc openssl:openssl chromium:chromium curl:curl \
-  prometheus:prometheus promtool:prometheus; do
+  prometheus:prometheus promtool:prometheus jq:jq ip:iproute2; do
   command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 ((${#missing[@]})) || exit 0

@@ -4,7 +4,7 @@
 #   cluster.sh up         STATE [--control-plane-only]
 #   cluster.sh down       STATE               stop and wipe; STATE/log is kept
 #   cluster.sh load-image STATE ARCHIVE.tar
-#   cluster.sh tag-image  STATE NAME NEW_NAME
+#   cluster.sh tag-image  STATE NAME NEW_NAME...
 #   cluster.sh exec       STATE COMMAND...    in the cluster's network, with KUBECONFIG set
 #
 # STATE is a folder for this cluster alone. Everything runs under one PID 1 in private namespaces,
@@ -14,7 +14,9 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 NODE=node1 NODE_IP=10.200.0.1 POD_CIDR=10.244.0.0/24 SERVICE_CIDR=10.96.0.0/16 API_IP=10.96.0.1
-PAUSE_IMAGE=localhost/pause:local NATS_IMAGE=localhost/nats:local
+PAUSE_IMAGE=localhost/pause:local
+# The stand-in for NATS takes the chart's name for it, so that the manual's commands work here.
+NATS_IMAGE=$(sed -n 's/^  image: //p' "$ROOT/charts/kvroute/values.yaml")
 START_TIMEOUT_SECONDS=300
 
 # shellcheck source=e2e/cluster/config.sh
@@ -138,7 +140,7 @@ cmd_load_image() {
 }
 
 cmd_tag_image() {
-  (($# == 2)) || usage
+  (($# >= 2)) || usage
   require_up
   on_node ctr --namespace k8s.io images tag --force "$@" >/dev/null
 }
@@ -147,7 +149,7 @@ cmd_exec() {
   (($#)) || usage
   require_up
   export KUBECONFIG=$RUN/admin.kubeconfig KUBECACHEDIR=$RUN/cache
-  export KVROUTE_E2E_CLUSTER=local KVROUTE_E2E_NATS_IMAGE=$NATS_IMAGE
+  export KVROUTE_E2E_CLUSTER=local
   exec nsenter --target "$(init_pid)" --net "$@"
 }
 

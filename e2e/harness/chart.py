@@ -1,7 +1,5 @@
 """The chart, installed with the image that run.sh built."""
 
-import os
-
 import yaml
 
 from harness.kube import ROOT
@@ -14,9 +12,7 @@ NAMESPACE = "kvroute-system"
 
 
 def nats_image():
-    """The chart's default, except on the local cluster, which cannot pull it."""
-    values = yaml.safe_load((ROOT / "charts/kvroute/values.yaml").read_text())
-    return os.environ.get("KVROUTE_E2E_NATS_IMAGE", values["nats"]["image"])
+    return yaml.safe_load((ROOT / "charts/kvroute/values.yaml").read_text())["nats"]["image"]
 
 
 def make_restricted_namespace(kube, name):
