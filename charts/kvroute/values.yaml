@@ -25,10 +25,6 @@ arbitraryUser: false
 # The service mesh that the models' pods are in: none, sidecar (Istio's or Linkerd's) or ambient.
 mesh: none
 
-# Roles that let each namespace's viewers, editors and admins do the same with kvroute's resources.
-# They are cluster-wide, so watchNamespace leaves them out.
-aggregateRoles: true
-
 monitoring:
   # These two need the Prometheus Operator's CRDs. Add Prometheus's namespace to adminNamespaces.
   podMonitor: false

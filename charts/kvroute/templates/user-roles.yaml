@@ -1,4 +1,5 @@
-{{- if and .Values.aggregateRoles (empty .Values.watchNamespace) }}
+{{- /* A namespace's viewers, editors and admins may do the same with kvroute's resources. */}}
+{{- if empty .Values.watchNamespace }}
 {{- range $access := list "view" "edit" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
