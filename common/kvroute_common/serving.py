@@ -42,6 +42,19 @@ def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, T]])
         raise KeyboardInterrupt from None
 
 
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Cancels the others, and raises what the one raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in ended:
+        task.result()
+
+
 async def listen(
     runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> int:

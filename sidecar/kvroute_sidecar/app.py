@@ -5,12 +5,11 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from kvroute_common import wire
 from kvroute_common.bus import Bus, BusError
-from kvroute_common.serving import listen
+from kvroute_common.serving import listen, until_one_ends
 from kvroute_common.subjects import Subjects
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.core import SidecarCore
@@ -146,16 +145,3 @@ class Sidecar:
     def _close_sockets(self) -> None:
         for sockets in self._sockets:
             sockets.close()
-
-
-async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Cancels the others, and raises what the one raised."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    for task in ended:
-        task.result()

@@ -14,7 +14,7 @@ from kvroute_common.wire import MALFORMED
 from kvroute_sidecar.sequencer import Position
 
 MAGIC = b"kvroute-mirror"
-# Raise it with any change to Checkpoint, to what RankCache saves, or to the block hashes.
+# Raise it when the block hashes change, or what is saved does other than by a field with a default.
 FORMAT_VERSION = 1
 
 _HEADER = struct.Struct(f"<{len(MAGIC)}sHQ")

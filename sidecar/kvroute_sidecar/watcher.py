@@ -14,7 +14,8 @@ from kvroute_common.bus import Bus
 from kvroute_common.dns import DnsName, listings
 from kvroute_common.engines import ENGINES, EVENTS_PORT, REPLAY_PORT
 from kvroute_common.hosts import host_port
-from kvroute_sidecar.app import Sidecar, until_one_ends
+from kvroute_common.serving import until_one_ends
+from kvroute_sidecar.app import Sidecar
 from kvroute_sidecar.config import SidecarConfig
 from kvroute_sidecar.files import prepare_folder, worker_folder
 from kvroute_sidecar.roster import MAX_ENGINES, Roster

@@ -1,14 +1,12 @@
 """Wires the operator together, and runs it while it leads."""
 
 import asyncio
-from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any
 
 from aiohttp import web
 
 from kvroute_common.errors import UserError
-from kvroute_common.serving import listen
+from kvroute_common.serving import listen, until_one_ends
 from kvroute_operator.kinds import MODEL
 from kvroute_operator.manifests.model import Settings
 from kvroute_operator.runtime.api import Api, ApiError, load_configuration
@@ -34,17 +32,6 @@ class Options:
     host: str
     port: int | None
     resync_seconds: float
-
-
-async def _until_one_ends(*coroutines: Coroutine[Any, Any, object]) -> None:
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Operator:
@@ -79,7 +66,7 @@ class Operator:
     async def _reconcile(self) -> None:
         # Workers start with everything in the store, or they would take children for missing.
         await self._watches.list_all()
-        await _until_one_ends(
+        await until_one_ends(
             self._watches.watch(),
             self._watches.keep_listing(self._options.resync_seconds),
             self._poller.keep_polling_routers(),
@@ -91,7 +78,7 @@ class Operator:
         try:
             await self._wait_for_crd()
             await self._lease.acquire()
-            await _until_one_ends(self._lease.keep(), self._reconcile())
+            await until_one_ends(self._lease.keep(), self._reconcile())
         except ApiError as error:
             raise UserError(f"cannot start: {error}") from error
 
@@ -102,7 +89,7 @@ class Operator:
         if self._options.port is not None:
             await listen(runner, self._options.host, self._options.port)
         try:
-            await _until_one_ends(stop.wait(), self._lead())
+            await until_one_ends(stop.wait(), self._lead())
         finally:
             # Writes in flight end before another operator may start its own.
             await self._api.close()
