@@ -394,6 +394,10 @@ spec:
                     description: Who may reach the public port. The default is anyone, and [] no one.
                 description: Peers for those policies, written as in a NetworkPolicy's `from`.
             description: The routers, and the names that they add.
+            x-kubernetes-validations:
+            - rule: '!has(self.allowFrom) || self.networkPolicy'
+              message: would keep no one out, since networkPolicy is false
+              fieldPath: .allowFrom
             default: {}
           status:
             type: object

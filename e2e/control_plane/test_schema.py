@@ -37,6 +37,13 @@ REFUSED = {
     "spec.gateway.mode": {"prefill": {}, "gateway": {"parentRefs": [SECRET], "mode": "picker"}},
     "spec.existing.selector": {"existing": {"selector": {}}},
     "spec.autoscaling": {"existing": {"selector": {"a": "b"}}, "autoscaling": {"maxReplicas": 2}},
+    "spec.worker.cacheVolume": {
+        "existing": {"selector": {"a": "b"}},
+        "worker": {"cacheVolume": {"claimName": "cache"}},
+    },
+    "spec.revision": {"revision": "v2", "modelVolume": {"claimName": "models"}},
+    "spec.allowFrom": {"allowFrom": {"clients": []}, "networkPolicy": False},
+    "spec.allowFrom.clients": {"allowFrom": {"clients": []}, "endpoint": "llm"},
     "spec.nats.url": {"nats": {"url": "nats://user:password@bus:4222"}},
 }
 

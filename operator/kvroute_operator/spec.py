@@ -424,7 +424,7 @@ class Spec(Fields, frozen=True):
         Existing | None,
         about(
             "Engines that already run, in place of workers of our own. They are never changed. "
-            "Of `worker`, only `apiKeySecretRef` and `drainSeconds` then count."
+            "Of `worker`, only `apiKeySecretRef`, `drainSeconds` and the hub's `env` then count."
         ),
         rules(
             Rule(
@@ -434,57 +434,3 @@ class Spec(Fields, frozen=True):
             )
         ),
     ] = None
-
-
-def _whole_ranks(pool: str) -> Rule:
-    """A prefill pool takes from the worker what it does not set."""
-
-    def value(name: str, default: int) -> str:
-        chosen = str(default)
-        for source in dict.fromkeys(["worker", pool]):
-            chosen = f"(has(self.{source}.{name}) ? self.{source}.{name} : {chosen})"
-        return chosen
-
-    divides = f"({value('gpus', 0)} * {value('nodes', 1)}) % {value('dataParallel', 1)} == 0"
-    message = "times nodes must be a multiple of dataParallel"
-    return Rule(f"!has(self.{pool}) || {divides}", message, f".{pool}.gpus")
-
-
-def _left_to_the_endpoint(path: str) -> Rule:
-    message = "belongs on the ModelEndpoint"
-    return Rule(f"!has(self.endpoint) || !has(self.{path})", message, f".{path}")
-
-
-def _not_with_existing(path: str) -> Rule:
-    message = "cannot be set with existing: those pods are yours to manage"
-    return Rule(f"!has(self.existing) || !has(self.{path})", message, f".{path}")
-
-
-SPEC_RULES = rules(
-    *map(
-        _not_with_existing,
-        ("prefill", "autoscaling", "adapters", "worker.image", "worker.args", "worker.nodes"),
-    ),
-    Rule(
-        "!has(self.existing) || self.replicas == 1",
-        "has no effect with existing; scale your own Deployment",
-        ".replicas",
-    ),
-    *map(
-        _left_to_the_endpoint, ("nats", "gateway", "router.apiKeySecretRef", "router.tlsSecretRef")
-    ),
-    Rule(
-        "!has(self.prefill) || !has(self.gateway) || self.gateway.mode != 'picker'",
-        "cannot be picker with a prefill pool: a gateway makes no hand-off",
-        ".gateway.mode",
-    ),
-    _whole_ranks("worker"),
-    _whole_ranks("prefill"),
-    # Removing `replicas` from a manifest resets it to 1, which must stay possible.
-    Rule(
-        "!has(self.autoscaling) || !has(oldSelf.autoscaling) "
-        "|| self.replicas in [oldSelf.replicas, 1]",
-        "has no effect under autoscaling; change autoscaling.minReplicas",
-        ".replicas",
-    ),
-)

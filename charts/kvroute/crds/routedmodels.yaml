@@ -934,7 +934,8 @@ spec:
                 required:
                 - selector
                 description: Engines that already run, in place of workers of our own. They are never
-                  changed. Of `worker`, only `apiKeySecretRef` and `drainSeconds` then count.
+                  changed. Of `worker`, only `apiKeySecretRef`, `drainSeconds` and the hub's `env` then
+                  count.
                 x-kubernetes-validations:
                 - rule: self.eventsPort == 0 || self.eventsPort != self.replayPort
                   message: must differ from eventsPort
@@ -943,39 +944,78 @@ spec:
             - model
             description: What to serve, and how.
             x-kubernetes-validations:
-            - rule: '!has(self.existing) || !has(self.prefill)'
+            - rule: '!has(self.existing) || !(has(self.prefill))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .prefill
-            - rule: '!has(self.existing) || !has(self.autoscaling)'
+            - rule: '!has(self.existing) || !(has(self.autoscaling))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .autoscaling
-            - rule: '!has(self.existing) || !has(self.adapters)'
+            - rule: '!has(self.existing) || !(has(self.adapters))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .adapters
-            - rule: '!has(self.existing) || !has(self.worker.image)'
+            - rule: '!has(self.existing) || !(has(self.allowFrom) && has(self.allowFrom.engines))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .allowFrom.engines
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.image))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .worker.image
-            - rule: '!has(self.existing) || !has(self.worker.args)'
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.args))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .worker.args
-            - rule: '!has(self.existing) || !has(self.worker.nodes)'
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.nodes))'
               message: 'cannot be set with existing: those pods are yours to manage'
               fieldPath: .worker.nodes
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.gpus))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.gpus
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.dataParallel))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.dataParallel
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.hostCache))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.hostCache
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.rdma))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.rdma
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.resources))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.resources
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.engineConfig))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.engineConfig
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.podTemplate))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.podTemplate
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.cacheVolume))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.cacheVolume
+            - rule: '!has(self.existing) || !(has(self.worker) && has(self.worker.storeResponses))'
+              message: 'cannot be set with existing: those pods are yours to manage'
+              fieldPath: .worker.storeResponses
             - rule: '!has(self.existing) || self.replicas == 1'
               message: has no effect with existing; scale your own Deployment
               fieldPath: .replicas
-            - rule: '!has(self.endpoint) || !has(self.nats)'
+            - rule: '!has(self.endpoint) || !(has(self.nats))'
               message: belongs on the ModelEndpoint
               fieldPath: .nats
-            - rule: '!has(self.endpoint) || !has(self.gateway)'
+            - rule: '!has(self.endpoint) || !(has(self.gateway))'
               message: belongs on the ModelEndpoint
               fieldPath: .gateway
-            - rule: '!has(self.endpoint) || !has(self.router.apiKeySecretRef)'
+            - rule: '!has(self.endpoint) || !(has(self.router) && has(self.router.apiKeySecretRef))'
               message: belongs on the ModelEndpoint
               fieldPath: .router.apiKeySecretRef
-            - rule: '!has(self.endpoint) || !has(self.router.tlsSecretRef)'
+            - rule: '!has(self.endpoint) || !(has(self.router) && has(self.router.tlsSecretRef))'
               message: belongs on the ModelEndpoint
               fieldPath: .router.tlsSecretRef
+            - rule: '!has(self.endpoint) || !(has(self.allowFrom) && has(self.allowFrom.clients))'
+              message: belongs on the ModelEndpoint
+              fieldPath: .allowFrom.clients
+            - rule: '!has(self.modelVolume) || !(has(self.revision))'
+              message: has no effect with modelVolume, which is read as it is
+              fieldPath: .revision
+            - rule: '!has(self.allowFrom) || self.networkPolicy'
+              message: would keep no one out, since networkPolicy is false
+              fieldPath: .allowFrom
             - rule: '!has(self.prefill) || !has(self.gateway) || self.gateway.mode != ''picker'''
               message: 'cannot be picker with a prefill pool: a gateway makes no hand-off'
               fieldPath: .gateway.mode

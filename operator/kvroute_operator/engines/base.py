@@ -137,7 +137,7 @@ class Launcher(ABC):
 
     @property
     def tokenizer(self) -> str:
-        return self.spec.tokenizer or model_source(self.spec)
+        return self.spec.tokenizer or self._given("--tokenizer") or model_source(self.spec)
 
     @property
     def revision(self) -> str | None:
@@ -236,6 +236,8 @@ class Launcher(ABC):
             yield f"{self.ranks} ranks cannot be spread evenly over {self.nodes} nodes"
         if self.nodes > 1 and self._given("--node-rank") is not None:
             yield "--node-rank is set by the operator, for each of the nodes"
+        if self._count("--nnodes") not in (None, self.nodes):
+            yield f"nodes is {self.nodes}, but args has --nnodes {self._count('--nnodes')}"
         if self.host_cache_bytes and self.host_cache_bytes < MIB:
             yield f"hostCache is {self.host_cache_bytes} bytes: give it a unit, as in 200Gi"
 

@@ -1,5 +1,6 @@
 """TensorRT-LLM."""
 
+from collections.abc import Iterator
 from types import MappingProxyType
 
 from kvroute_common.engines import TRTLLM, EngineFacts
@@ -15,15 +16,13 @@ from kvroute_operator.engines.base import (
     template_path,
 )
 from kvroute_operator.merge import merged
-from kvroute_operator.schema.fields import Rule
+from kvroute_operator.schema.fields import Rule, is_set
 
 TRTLLM_OPTIONS_FILE = "trtllm.yaml"
 
 
 def _unsupported(path: str, condition: str = "") -> Rule:
-    steps = path.split(".")
-    present = [f"has(self.{'.'.join(steps[: depth + 1])})" for depth in range(len(steps))]
-    used = " && ".join([*present, *filter(None, [condition])])
+    used = " && ".join(filter(None, [is_set(path), condition]))
     return Rule(f"self.engine != 'trtllm' || !({used})", "is not supported on trtllm", f".{path}")
 
 
@@ -69,6 +68,13 @@ class Trtllm(Launcher):
     def sizes(self) -> Sizes:
         others = (self._size("pipeline") or 1) * (self._size("context") or 1)
         return Sizes(self._size("tensor"), None, others)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        yield from self._beside_host_cache("--extra_llm_api_options", "--config")
+        cache = (self.spec.worker.engine_config or {}).get("kv_cache_config")
+        if self.host_cache_bytes and isinstance(cache, dict) and "host_cache_size" in cache:
+            yield "host_cache_size in engineConfig would override hostCache: remove one of them"
 
     def _options(self) -> object:
         cache: dict[str, object] = {"enable_block_reuse": True, "event_buffer_max_size": 65_536}

@@ -32,6 +32,10 @@ class Vllm(Launcher):
         {
             "-tp": "--tensor-parallel-size",
             "-pp": "--pipeline-parallel-size",
+            # Its parser takes any beginning that fits only one flag.
+            "--tensor-parallel": "--tensor-parallel-size",
+            "--pipeline-parallel": "--pipeline-parallel-size",
+            "-n": "--nnodes",
             "-dp": "--data-parallel-size",
             "-pcp": "--prefill-context-parallel-size",
             "-r": "--node-rank",

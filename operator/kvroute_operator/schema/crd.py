@@ -5,10 +5,10 @@ from typing import Annotated
 import msgspec
 
 from kvroute_operator.endpoint_spec import EndpointSpec
-from kvroute_operator.engines import LAUNCHERS
 from kvroute_operator.kinds import ENDPOINT, MODEL, Kind
-from kvroute_operator.schema.fields import Fields, about, validations
-from kvroute_operator.spec import SPEC_RULES, Object, Spec
+from kvroute_operator.schema.fields import Fields, about, rules
+from kvroute_operator.schema.rules import NEEDS_POLICIES, SPEC_RULES
+from kvroute_operator.spec import Object, Spec
 from kvroute_operator.status import Status
 
 QUANTITY: Object = {
@@ -36,9 +36,9 @@ ENDPOINT_STATUS = ("observedGeneration", "url", "router", "natsSecretUid", "cond
 
 
 class ModelEndpoint(Fields, frozen=True):
-    spec: Annotated[EndpointSpec, about("The routers, and the names that they add.")] = (
-        EndpointSpec()
-    )
+    spec: Annotated[
+        EndpointSpec, about("The routers, and the names that they add."), rules(NEEDS_POLICIES)
+    ] = EndpointSpec()
     status: Annotated[Status | None, about("What the operator last saw.")] = None
 
 
@@ -84,9 +84,6 @@ def _make_unique(items: Object, key: str) -> None:
 def schema() -> Object:
     (root,), definitions = msgspec.json.schema_components([RoutedModel])
     result = _structural(root, definitions, with_defaults=True)
-    engine_rules = (rule for engine in LAUNCHERS.values() for rule in engine.rules)
-    checks = result["properties"]["spec"]["x-kubernetes-validations"] + validations(*engine_rules)
-    result["properties"]["spec"]["x-kubernetes-validations"] = checks
     spec, status = (result["properties"][part]["properties"] for part in ("spec", "status"))
     _make_unique(spec["adapters"], "name")
     _make_unique(status["conditions"], "type")

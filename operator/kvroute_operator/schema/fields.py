@@ -21,12 +21,15 @@ def about(description: str) -> msgspec.Meta:
     return msgspec.Meta(description=description)
 
 
-def validations(*checks: Rule) -> list[dict[str, str]]:
-    return [
-        {"rule": rule, "message": message, **({"fieldPath": path} if path else {})}
-        for rule, message, path in checks
-    ]
+def is_set(path: str) -> str:
+    """In CEL, where asking for a field of an absent object is an error."""
+    steps = path.split(".")
+    return " && ".join(f"has(self.{'.'.join(steps[: depth + 1])})" for depth in range(len(steps)))
 
 
 def rules(*checks: Rule) -> msgspec.Meta:
-    return msgspec.Meta(extra_json_schema={"x-kubernetes-validations": validations(*checks)})
+    listed = [
+        {"rule": rule, "message": message, **({"fieldPath": path} if path else {})}
+        for rule, message, path in checks
+    ]
+    return msgspec.Meta(extra_json_schema={"x-kubernetes-validations": listed})
