@@ -11,7 +11,7 @@ from kvroute_operator import kinds
 from kvroute_operator.planning.observed import Observed, Ref
 from kvroute_operator.planning.plan import make_plan
 from kvroute_operator.planning.problems import Blocked
-from kvroute_operator.planning.report import report
+from kvroute_operator.planning.report import report, report_failure
 from kvroute_operator.runtime.owners import read_owner
 from kvroute_operator.runtime.store import Store, key_of
 from kvroute_operator.status import Status
@@ -23,14 +23,14 @@ SQL = [{"name": "sql", "path": "org/sql"}]
 GATEWAY = {"parentRefs": [{"name": "public", "namespace": "gateways"}]}
 
 
-def owners(endpoint=None, **models):
+def owners(endpoint=None, secret_uid="s", **models):
     """The endpoint `llm` and the models on it, by name, as the reconciler reads them."""
     store, stored = Store(), {}
     specs = {name: {"model": name, "endpoint": "llm", **spec} for name, spec in models.items()}
     for name, spec in {"llm": endpoint or {}, **specs}.items():
         kind = kinds.ENDPOINT if name == "llm" else kinds.MODEL
         metadata = {"namespace": "team", "name": name, "uid": f"{name}-uid", "resourceVersion": "1"}
-        live = {"metadata": metadata, "spec": spec, "status": {"natsSecretUid": "s"}}
+        live = {"metadata": metadata, "spec": spec, "status": {"natsSecretUid": secret_uid}}
         store.put(kind, live)
         stored[name] = key_of(kind, live)
     return {n: read_owner(store, key, store.owner(key), SETTINGS, "s") for n, key in stored.items()}
@@ -212,3 +212,10 @@ def test_a_missing_crd_is_reported_and_holds_up_nothing_else():
     plan = make_plan(seen, {}, 0)
     assert set(map(Ref.of, plan.manifests)) == set(manifests(model()))
     assert report(seen, plan, Status(), 1, "").condition("Gateway").reason == "MissingCRD"
+
+
+def test_a_model_that_is_applied_with_its_endpoint_waits_and_has_not_failed():
+    with pytest.raises(Blocked) as blocked:
+        owners(secret_uid="", a={})
+    status = report_failure(blocked.value.problem, Status(), 1, "")
+    assert [each.type for each in status.conditions if each.status == "True"] == ["Reconciling"]

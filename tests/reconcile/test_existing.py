@@ -59,3 +59,10 @@ def test_a_new_operator_keeps_the_status_until_it_has_asked_the_routers():
     status = report(cluster.seen, cluster.plan, Status(), 1, "now")
     cluster.reports = {}
     assert report(cluster.seen, cluster.plan, status, 1, "later") == status
+
+
+@pytest.mark.parametrize(("states", "done"), [(("ready", "unhealthy"), True), ((), False)])
+def test_a_pod_of_the_users_that_never_answers_does_not_hold_up_gitops(states, done):
+    cluster = serving(*states)
+    status = report(cluster.seen, cluster.plan, Status(), 1, "now")
+    assert status.condition("Reconciling").status == str(not done)

@@ -45,6 +45,12 @@ def _problem(seen: Observed, parts: Sequence[Part]) -> Problem | None:
     return next((problem for part in parts for problem in problems(seen, part)), None)
 
 
+def _awaited(seen: Observed) -> list[Part]:
+    """Some of a user's own pods may never answer, and one that does is all that we wait for."""
+    is_found = seen.model.spec.existing and seen.progress("worker").ready
+    return [part for part in _parts(seen) if not (part == "worker" and is_found)]
+
+
 def _counts(seen: Observed, parts: Sequence[Part]) -> str:
     progress = {part: seen.progress(part) for part in parts}
     return ", ".join(f"{p.ready} of {p.desired} {part} pods ready" for part, p in progress.items())
@@ -60,14 +66,11 @@ def _routers_know_workers(seen: Observed) -> bool:
 
 def _ready(seen: Observed, was: Condition | None) -> Condition:
     """It takes every pod to become Ready, and one router and one worker to stay so."""
-    spec, workers, parts = seen.model.spec, seen.progress("worker"), _parts(seen)
+    spec, workers, parts = seen.model.spec, seen.progress("worker"), _awaited(seen)
     was_ready = was is not None and was.status == "True" and was.reason != "ScaledToZero"
     if workers.desired == 0 and not spec.autoscaling:
         return Condition("Ready", "True", "ScaledToZero", "replicas is 0")
     short = [part for part in parts if seen.progress(part).ready < seen.progress(part).desired]
-    if spec.existing and workers.ready:
-        # Some of the user's pods may never answer, and that is not ours to wait for.
-        short = [part for part in short if part != "worker"]
     if failure := pool_problem(seen):
         return Condition("Ready", "False", *failure)
     problem = _problem(seen, short or parts)
@@ -93,7 +96,7 @@ def _unloaded_adapters(seen: Observed) -> list[str]:
 
 
 def _rolled_out(seen: Observed, plan: Plan) -> Condition:
-    unfinished = [part for part in _parts(seen) if not seen.progress(part).complete]
+    unfinished = [part for part in _awaited(seen) if not seen.progress(part).complete]
     if not unfinished:
         if awaited := move_awaits(seen):
             message = f"moving onto the endpoint {seen.model.front.name}: waiting for {awaited}"
@@ -242,9 +245,10 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
 
 
 def report_failure(problem: Problem, old: Status, generation: int, time: str) -> Status:
-    """The spec could not be put in place."""
+    """The spec could not be put in place, or not yet."""
     ready, rolled_out = (Condition(kind, "False", *problem) for kind in ("Ready", "RolledOut"))
-    return _dated([ready, *_rollout_conditions(rolled_out, is_blocked=True)], old, generation, time)
+    summaries = _rollout_conditions(rolled_out, is_blocked=problem.reason not in UNALARMING)
+    return _dated([ready, *summaries], old, generation, time)
 
 
 def _scalings(status: Status) -> dict[str, Scaled | None]:
