@@ -336,11 +336,12 @@ class SidecarCore:
         if not dialect.facts.pins_ranks and len(self.ranks) > 1:
             title = dialect.facts.title
             return f"{title} cannot pin a request to a rank, so predicted hits may miss"
+        followed = self.ranks if self._has_event_source and self.description.has_cache else []
+        if unheard := [rank.batcher.rank for rank in followed if self._is_unheard(rank, now)]:
+            return not_published(config, dialect.facts, unheard[0], len(self.ranks))
         if clash := config.port_clash(len(self.ranks)):
             return clash
-        for rank in self.ranks if self._has_event_source and self.description.has_cache else ():
-            if self._is_unheard(rank, now):
-                return not_published(config, dialect.facts, rank.batcher.rank, len(self.ranks))
+        for rank in followed:
             if found := event_problem(rank, config, dialect.events_hint, self._healthy_since, now):
                 return found
         # An idle TensorRT-LLM has no figures, so only an engine that has run is suspected.

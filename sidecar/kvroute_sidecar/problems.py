@@ -53,12 +53,15 @@ def event_problem(
 
 def not_published(config: SidecarConfig, facts: EngineFacts, rank: int, ranks: int) -> str:
     port = int(config.events_of(0).rpartition(":")[2])
-    replay_port = int(config.replay_of(0).rpartition(":")[2] or port + ranks)
+    replay_port, moved = int(config.replay_of(0).rpartition(":")[2] or 0), ""
+    if not replay_port or config.port_clash(ranks):
+        replay_port = port + ranks
+        moved = f", and set --replay-port, or existing.replayPort, to {replay_port}"
     return (
         f"nothing answers at {config.events_of(rank)}, so requests go by history. For exact "
         f"routing, open that port and start {facts.title} with "
-        f"{facts.events_flag(port, replay_port)}. Those events carry prompts across the network "
-        "in clear"
+        f"{facts.events_flag(port, replay_port)}{moved}. Those events carry prompts across the "
+        "network in clear"
     )
 
 

@@ -163,6 +163,14 @@ async def test_engines_with_no_events_go_by_history_and_the_flag_is_named(rig):
         assert [await rig.send(each) for each in reversed(chats)] == homes[::-1]
 
 
+async def test_the_flag_for_an_engine_with_several_ranks_has_ports_that_do_not_clash(rig):
+    rig.replay_port = rig.events_port + 1
+    await rig.add(A, publishes=False, dp_size=2)
+    async with rig.serving():
+        apart = rig.events_port + 2
+        await rig.condition(f"""*:{apart}"}}', and set --replay-port, or existing.replayPort, to""")
+
+
 async def test_another_kind_of_engine_is_named(rig):
     await rig.add(A, engine="sglang")
     async with rig.serving():
