@@ -45,15 +45,26 @@ def _is_object_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def container_resources(template: Any, name: str) -> dict[str, dict[str, Any]]:
-    """Its requests and its limits in a user's pod template, which may have any shape."""
+def _container_field(template: Any, name: str, field: str) -> Any:
+    """From a user's pod template, which may have any shape."""
     try:
-        (given,) = (
-            each["resources"] for each in template["spec"]["containers"] if each["name"] == name
-        )
+        (given,) = (each[field] for each in template["spec"]["containers"] if each["name"] == name)
+    except (KeyError, TypeError, ValueError):
+        return None
+    return given
+
+
+def container_resources(template: Any, name: str) -> dict[str, dict[str, Any]]:
+    given = _container_field(template, name, "resources")
+    try:
         return {kind: dict(given.get(kind) or {}) for kind in ("requests", "limits")}
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError):
         return {"requests": {}, "limits": {}}
+
+
+def container_env(template: Any, name: str) -> list[dict[str, Any]]:
+    given = _container_field(template, name, "env")
+    return given if _is_object_list(given) else []
 
 
 def _flag(argument: str, aliases: Aliases) -> str:

@@ -1,10 +1,14 @@
 """Pods that fit meshes, OpenShift, balancers, quotas and the cluster autoscaler."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
+from kvroute_operator.manifests.engine import DRAIN_DIR
 from kvroute_operator.manifests.pods import SAFE_TO_EVICT
+from support.processes import free_port
 from support.routed_models import SETTINGS, containers, env, manifests, model, pod_spec, value
 
 PARTS = "worker", "router", "nats"
@@ -104,11 +108,13 @@ def test_an_old_worker_stays_until_cached_dns_has_the_new_one():
     assert 30 < spec["minReadySeconds"] < spec["progressDeadlineSeconds"]
 
 
-def test_routers_reach_the_hub_as_the_engines_do_and_get_a_core():
-    names = "HF_ENDPOINT", "https_proxy", "NCCL_DEBUG"
-    routed = model(worker={"env": [{"name": name, "value": "x"} for name in names]})
-    router = containers(routed, "router")["router"]
-    assert [env(router).get(name) for name in names] == ["x", "x", None]
+@pytest.mark.parametrize("in_template", [False, True])
+def test_routers_reach_the_hub_as_the_engines_do_and_get_a_core(in_template):
+    names = "HF_ENDPOINT", "https_proxy", "HUGGING_FACE_HUB_TOKEN", "NCCL_DEBUG"
+    given = {"env": [{"name": name, "value": "x"} for name in names]}
+    template = {"podTemplate": {"spec": {"containers": [{"name": "engine", **given}]}}}
+    router = containers(model(worker=template if in_template else given), "router")["router"]
+    assert [env(router).get(name) for name in names] == ["x", "x", "x", None]
     assert router["resources"]["requests"]["cpu"] == "1"
 
 
@@ -135,6 +141,52 @@ def test_routers_are_not_told_to_read_what_only_workers_can(source):
     assert value(told, "--tokenizer") == "org/base"
 
 
-@pytest.mark.parametrize("pin", [{"revision": "v2"}, {"worker": {"args": ["--revision=v2"]}}])
-def test_routers_read_the_revision_that_the_engines_do(pin):
-    assert value(containers(model(**pin), "router")["router"], "--tokenizer") == "Qwen/Qwen3-8B@v2"
+def arguments(*args, **spec):
+    return {"worker": {"args": args}, **spec}
+
+
+@pytest.mark.parametrize(
+    ("spec", "source"),
+    [
+        ({"revision": "v2"}, "Qwen/Qwen3-8B@v2"),
+        ({"revision": "v2", "tokenizer": "Qwen/Qwen3-8B"}, "Qwen/Qwen3-8B@v2"),
+        (arguments("--revision=v2"), "Qwen/Qwen3-8B@v2"),
+        (arguments("--tokenizer", "org/base", revision="v2"), "org/base"),
+        (arguments("--tokenizer-path=org/base", engine="sglang"), "org/base"),
+        (arguments("--tokenizer-revision=v3", tokenizer="org/base"), "org/base@v3"),
+    ],
+)
+def test_routers_read_the_tokenizer_and_revision_that_the_engines_do(spec, source):
+    assert value(containers(model(**spec), "router")["router"], "--tokenizer") == source
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the hook reads /proc")
+@pytest.mark.parametrize(("engine", "nodes"), [("vllm", 1), ("sglang", 2), ("trtllm", 1)])
+def test_an_engine_that_is_still_loading_is_signalled_only_once_it_would_notice(
+    engine, nodes, processes, tmp_path
+):
+    """The kernel drops a signal for which a container's first process has no handler."""
+    loaded = tmp_path / "loaded"
+    script = (
+        "import os, signal, sys, time\n"
+        "while not os.path.exists(sys.argv[1]): time.sleep(0.01)\n"
+        "signal.signal(signal.SIGTERM, print); time.sleep(60)"
+    )
+    pid = processes.spawn("engine", [sys.executable, "-c", script, str(loaded)]).popen.pid
+    (tmp_path / "done").touch()
+    made = manifests(model(engine=engine, worker={"nodes": nodes}))
+    hooks = []
+    for (kind, name), each in made.items():
+        if kind == "Deployment" and "worker" in name:
+            (container,) = each["spec"]["template"]["spec"]["containers"]
+            argv = [
+                word.replace("/proc/1/", f"/proc/{pid}/").replace(DRAIN_DIR, str(tmp_path))
+                for word in container["lifecycle"]["preStop"]["exec"]["command"]
+            ]
+            argv = [str(free_port()) if word == "8000" else word for word in argv]
+            hooks.append(processes.spawn(name, argv, {"LEADER_HOST": "127.0.0.1"}).popen)
+    with pytest.raises(subprocess.TimeoutExpired):
+        hooks[-1].wait(0.5)
+    assert [hook.poll() for hook in hooks] == [None] * nodes
+    loaded.touch()
+    assert [hook.wait(30) for hook in hooks] == [0] * nodes

@@ -19,6 +19,13 @@ DRAIN_DIR = "/var/run/kvroute/drain"
 DRAIN_HOOK = f"touch {DRAIN_DIR}/drain; until [ -e {DRAIN_DIR}/done ]; do sleep 0.2; done"
 # A failed liveness probe also runs that hook, and the files outlive the container.
 UNDRAIN_HOOK = f"rm -f {DRAIN_DIR}/drain {DRAIN_DIR}/done"
+# The kernel drops a signal for which a container's first process has no handler, and the pod would
+# keep its GPUs for the whole grace period. An engine sets one only after its imports, or once
+# loaded. This waits while the bit for SIGTERM, 0x4000, is clear. An init program needs no handler.
+AWAIT_HANDLER = (
+    "while readlink /proc/1/exe | grep -q python"
+    " && grep -q '^SigCgt:.*[0-389ab]...$' /proc/1/status; do sleep 0.2; done"
+)
 STARTUP_PROBE_SECONDS = 2
 # A follower's engine must outlive its leader's drain, so this hook ends when the leader does.
 FOLLOW_HOOK = """\
@@ -87,6 +94,11 @@ def _give_home(container: pods.Container, worker: Worker) -> None:
     container.set("USER", "kvroute")
 
 
+def _before_stop(group: WorkerGroup, script: str, *arguments: str) -> Object:
+    steps = script if group.engine.is_simulated else f"{script}; {AWAIT_HANDLER}"
+    return {"exec": {"command": ["sh", "-c", steps, *arguments]}}
+
+
 def _serving(group: WorkerGroup, launch: engines.Launch) -> Object:
     probes = max(1, math.ceil(group.model.spec.worker.startup_seconds / STARTUP_PROBE_SECONDS))
     return {
@@ -96,7 +108,7 @@ def _serving(group: WorkerGroup, launch: engines.Launch) -> Object:
         "livenessProbe": pods.probe("/health", "http", 10, failures=6),
         "lifecycle": {
             "postStart": {"exec": {"command": ["sh", "-c", UNDRAIN_HOOK]}},
-            "preStop": {"exec": {"command": ["sh", "-c", DRAIN_HOOK]}},
+            "preStop": _before_stop(group, DRAIN_HOOK),
         },
     }
 
@@ -126,8 +138,8 @@ def engine_container(group: WorkerGroup, follows: bool = False) -> pods.Containe
         container.set_from_label("NODE_RANK", NODE_RANK_LABEL)
     if follows:
         # It has no probes: only the leader can tell whether the worker is well.
-        hook = ["python3", "-c", FOLLOW_HOOK, str(engine.at.port)]
-        container.fields["lifecycle"] = {"preStop": {"exec": {"command": hook}}}
+        hook = _before_stop(group, 'python3 -c "$0" "$1"', FOLLOW_HOOK, str(engine.at.port))
+        container.fields["lifecycle"] = {"preStop": hook}
         container.set("LEADER_HOST", engine.at.hosts[0])
     else:
         container.fields |= _serving(group, launch)

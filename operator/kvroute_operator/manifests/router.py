@@ -9,7 +9,7 @@ from kvroute_operator import engines
 from kvroute_operator.manifests import nats, pods
 from kvroute_operator.manifests.endpoint import Endpoint
 from kvroute_operator.manifests.model import Model
-from kvroute_operator.merge import flag_value, merged, merged_args
+from kvroute_operator.merge import container_env, flag_value, merged, merged_args
 from kvroute_operator.quantities import amount
 from kvroute_operator.spec import Object, Router, Spec
 
@@ -21,7 +21,10 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)")
 # A user's own rollout does not wait for us, and cluster DNS can be half a minute behind it.
 DNS_LAG_SECONDS = 45
 # The engine's variables that say how the hub is reached. Routers fetch the tokenizer from it.
-HUB_VARIABLES = {"HF_ENDPOINT", "HF_TOKEN", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
+HUB_VARIABLES = {
+    *("HF_ENDPOINT", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+}
 
 
 def _hold_seconds(spec: Spec) -> int:
@@ -37,18 +40,26 @@ def _drain_seconds(spec: Spec) -> int:
     return _hold_seconds(spec) + spec.worker.drain_seconds
 
 
+def _engine_env(spec: Spec) -> dict[str, Object]:
+    """The variables that the user gave the engine, by name."""
+    given = msgspec.to_builtins(spec.worker.env or ())
+    both = (*given, *container_env(spec.worker.pod_template, "engine"))
+    return {str(each.get("name")): each for each in both}
+
+
 def _tokenizer(spec: Spec) -> str | None:
     """None for a model that only workers may be able to read: a folder, a bucket or a GGUF file.
 
     A router then tries what the workers report, and lets them tokenize if it cannot read that.
     """
     engine = engines.launcher(spec)
-    if spec.tokenizer or spec.model_volume or engine.is_simulated:
+    if engine.is_simulated:
         return engine.tokenizer
-    is_elsewhere = any(each.name.endswith("_USE_MODELSCOPE") for each in spec.worker.env or ())
-    if is_elsewhere or not HUB_ID.fullmatch(spec.model):
-        return None
-    return "@".join(filter(None, [spec.model, engine.tokenizer_revision]))
+    is_elsewhere = any(name.endswith("_USE_MODELSCOPE") for name in _engine_env(spec))
+    if HUB_ID.fullmatch(engine.tokenizer) and not is_elsewhere:
+        return "@".join(filter(None, [engine.tokenizer, engine.tokenizer_revision]))
+    is_mounted = spec.model_volume and engine.tokenizer.startswith(engines.MODELS_DIR)
+    return engine.tokenizer if spec.tokenizer or is_mounted else None
 
 
 def pool_flags(model: Model) -> engines.Flags:
@@ -121,8 +132,8 @@ def _container(model: Model) -> pods.Container:
     container.fields["args"] = merged_args(ours, router.args)
     container.mount_files(engines.template_files(spec))
     container.mount_model(model)
-    hub = [each for each in spec.worker.env or () if each.name.upper() in HUB_VARIABLES]
-    container.env = merged(container.env, msgspec.to_builtins(hub), "env")
+    hub = [each for name, each in _engine_env(spec).items() if name.upper() in HUB_VARIABLES]
+    container.env = merged(container.env, hub, "env")
     nats.connect(container, model)
     return container
 
