@@ -52,9 +52,7 @@ class Router:
             self.table = ModelTable()
             self._models_file = Reloaded("the models", [config.models_file], self._read_models)
         self.pools = PoolSupervisor(self.table, self._new_pool)
-        self._recorder = None
-        if config.record_trace is not None:
-            self._recorder = TraceRecorder(config.record_trace, config.record_trace_bytes)
+        self._recorder = TraceRecorder(config.record_trace) if config.record_trace else None
         self._director = director = Director(self.table, self._recorder)
         self._public = PublicServer(
             config.proxy, director, lambda: self.pools.waiting_for() is None

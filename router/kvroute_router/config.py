@@ -21,5 +21,4 @@ class RouterConfig(PoolSettings):
     reservation_seconds: float = 120.0
     shutdown_delay_seconds: float = 0.0
     record_trace: Path | None = None
-    record_trace_bytes: int = 2**30
     proxy: ProxySettings = field(default_factory=ProxySettings)

@@ -40,9 +40,9 @@ _SERVER_FLAGS: dict[str, tuple[click.ParamType[Any, Any], str]] = {
     "reservation_seconds": (Seconds(min=0, min_open=True), "How long a reservation lasts."),
     "record_trace": (
         click.Path(dir_okay=False, path_type=Path),
-        "Append a line with no text for each finished request, for `simulate` and `bench`.",
+        "Append a line with no text for each finished request, for `simulate` and `bench`."
+        " It stops at 1 GiB.",
     ),
-    "record_trace_bytes": (_COUNT, "Stop recording when the file is this large."),
     "shutdown_delay_seconds": (
         Seconds(min=0),
         "After SIGTERM, report unready but go on accepting requests for this long.",

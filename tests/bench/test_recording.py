@@ -96,13 +96,13 @@ async def test_recording_stops_at_the_limit_with_whole_rows_even_after_a_restart
     assert 800 < path.stat().st_size <= 1000
     assert {each["input_length"] for each in rows(path)} == {40}
     assert path.stat().st_mode & 0o777 == 0o600
-    assert "has reached --record-trace-bytes" in caplog.text
+    assert f"{path} is full" in caplog.text
 
 
 async def test_a_stalled_file_holds_nobody_and_keeps_little(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder_module, "MAX_WAITING_BYTES", 100_000)
     os.mkfifo(path := tmp_path / "pipe")
-    recorder = TraceRecorder(path, 2**30)
+    recorder = TraceRecorder(path)
     async with AsyncExitStack() as stack:
         unread = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         await stack.enter_async_context(recorder.running(MemoryBus(), "key"))

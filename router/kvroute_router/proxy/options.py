@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TIMEOUT = Seconds(min=0, min_open=True)
 _POSITIVE = click.IntRange(min=1)
 
-# One row for each field of ProxySettings, which holds the defaults.
+# A flag is named after its field of ProxySettings, which also holds its default.
 _FLAGS: dict[str, tuple[Any, str]] = {
     "api_keys_file": (
         _FILE,
@@ -45,11 +44,6 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "max_retries": (click.IntRange(0, 10), "Other workers to try after one fails a request."),
     "continue_streams": (click.BOOL, "Continue a broken plain-text stream on another worker."),
-    "keep_alive_seconds": (
-        _TIMEOUT,
-        "Send a sign of life on a stream that has been silent for this long. "
-        "A refusal that comes after the first one is an error event, not a status.",
-    ),
     "drain_seconds": (Seconds(min=0), "On SIGTERM, how long open requests may still take."),
     "connect_timeout_seconds": (_TIMEOUT, "How long connecting to an engine may take."),
     "first_token_timeout_seconds": (_TIMEOUT, "How long a stream may wait for its first token."),
@@ -77,9 +71,8 @@ def proxy_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*args, proxy_settings=settings, **kwargs)
 
     decorated: Callable[..., Any] = with_settings
-    for setting in reversed(fields(ProxySettings)):
-        kind, text = _FLAGS[setting.name]
-        flag = "--" + setting.name.replace("_", "-")
+    for name, (kind, text) in reversed(_FLAGS.items()):
+        flag, default = "--" + name.replace("_", "-"), getattr(ProxySettings, name)
         shape: dict[str, Any] = {"is_flag": True} if kind is click.BOOL else {"type": kind}
-        decorated = click.option(flag, default=setting.default, help=text, **shape)(decorated)
+        decorated = click.option(flag, default=default, help=text, **shape)(decorated)
     return decorated

@@ -22,7 +22,7 @@ class ProxySettings:
 
     max_retries: int = 2
     continue_streams: bool = False
-    # Load balancers cut a silent connection after 30 to 60 s.
+    # Load balancers cut a silent connection after 30 to 60 s. Only tests change it.
     keep_alive_seconds: float = 15.0
     drain_seconds: float = 300.0
 

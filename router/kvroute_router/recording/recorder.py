@@ -17,6 +17,7 @@ from kvroute_router.recording.shared_key import SharedKey
 
 log = logging.getLogger(__name__)
 
+MAX_FILE_BYTES = 1024 * MIB
 MAX_WAITING_BYTES = 64 * MIB
 # How long a router that is stopping waits for the disk.
 FLUSH_SECONDS = 2.0
@@ -26,7 +27,7 @@ _ROW_OVERHEAD_BYTES = 1024
 class TraceRecorder:
     """Drops the rows that cannot wait, and stops for good when the file is full or fails."""
 
-    def __init__(self, path: Path, max_bytes: int) -> None:
+    def __init__(self, path: Path, max_bytes: int = MAX_FILE_BYTES) -> None:
         self.dropped_rows = 0
         self.is_stopped = False
         self._path = path
@@ -87,7 +88,7 @@ class TraceRecorder:
             # Other routers may append to the same file, and a pipe has no size.
             size = max(size, os.fstat(descriptor).st_size)
             if size + len(line) > self._max_bytes:
-                log.warning("stopped recording: %s has reached --record-trace-bytes", self._path)
+                log.warning("stopped recording: %s is full, at %d bytes", self._path, size)
                 return
             # One write keeps a row whole among other routers'.
             if (written := os.write(descriptor, line)) < len(line):
