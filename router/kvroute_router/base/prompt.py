@@ -15,6 +15,8 @@ from kvroute_common.hashing import TOKEN_BYTES
 Reason = Literal[
     "invalid_request", "unsupported", "template", "no_tokenizer", "engine", "overloaded", "too_long"
 ]
+# What comparing our tokens with an engine's, for fixed sample texts, has shown.
+Diagnosis = Literal["tokenizer", "template", "agree", "unknown"]
 
 # A guess at the length of an image, a sound or a video, for counting load.
 MEDIA_TOKENS = 512

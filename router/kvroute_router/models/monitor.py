@@ -9,12 +9,13 @@ from typing import NamedTuple
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
 from kvroute_common.wire import WorkerState
+from kvroute_router.base.prompt import Diagnosis
 from kvroute_router.base.recent import HALF_LIFE_SECONDS, RecentRatio
 from kvroute_router.engines import dialect_for
 from kvroute_router.models.readiness import Readiness
 from kvroute_router.prompts.matcher import Matcher
 from kvroute_router.routing.core import RoutingCore
-from kvroute_router.routing.health.diagnosis import TokenVerdict, diagnose, tokens_differ
+from kvroute_router.routing.health.diagnosis import diagnose, tokens_differ
 from kvroute_router.routing.status import pool_status
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Monitor:
         self._readiness = readiness
         self._matcher = matcher
         self._bus = bus
-        self._verdict: TokenVerdict = "unknown"
+        self._verdict: Diagnosis = "unknown"
         self._compared_at = float("-inf")
         self._compared_demotions = 0
 

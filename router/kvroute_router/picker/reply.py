@@ -11,7 +11,6 @@ from kvroute_router.routing.routed import RoutedRequest
 
 # Of a longer reply that is no stream, only the usage at its end is read.
 MAX_READ_BYTES = 2**20
-_USAGE_BYTES = 8192
 
 
 class Reply:
@@ -42,7 +41,7 @@ class Reply:
         """Returns what the client is to get now."""
         if (stream := self._stream) is None:
             self._held += data[: MAX_READ_BYTES - len(self._held)]
-            self._reply_end = (self._reply_end + data[-_USAGE_BYTES:])[-_USAGE_BYTES:]
+            self._reply_end = replies.end_of(self._reply_end, data)
             return data
         try:
             events = sse.take_whole_events(self._held, data)

@@ -1,18 +1,16 @@
 """Compares our tokens with an engine's for fixed samples, to tell which part is wrong."""
 
 import asyncio
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from kvroute_router.base.prompt import PromptError
+from kvroute_router.base.prompt import Diagnosis, PromptError
 from kvroute_router.prompts import request
 from kvroute_router.prompts.chat import Json
 from kvroute_router.prompts.encoder import PromptEncoder, readings
 from kvroute_router.prompts.remote import EngineTokenizer
 from kvroute_router.prompts.renderer import Renderer
-
-Diagnosis = Literal["tokenizer", "template", "agree", "unknown"]
 
 _TEXT = "The cache's 1,024 blocks:\n\n1.   42 naïve tokens, 世界 🙂\n\tif (x != y) {  return; }"
 _TOOL = {

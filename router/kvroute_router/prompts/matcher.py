@@ -6,11 +6,11 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from kvroute_router.base.prompt import ChainedPrompt, Prompt, PromptError, Reason
+from kvroute_router.base.prompt import ChainedPrompt, Diagnosis, Prompt, PromptError, Reason
 from kvroute_router.base.shapes import Matching, Shape, Shapes, Way
 from kvroute_router.prompts import chain, request
 from kvroute_router.prompts.chat import Json
-from kvroute_router.prompts.comparison import SAMPLE_CHAT, Diagnosis
+from kvroute_router.prompts.comparison import SAMPLE_CHAT
 from kvroute_router.prompts.features import shape_of
 from kvroute_router.prompts.media import InseparableError, MediaTokens
 from kvroute_router.prompts.renderer import Renderer

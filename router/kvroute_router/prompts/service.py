@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvroute_common.engine_keys import EngineKeys
-from kvroute_router.base.prompt import Prompt, PromptError
+from kvroute_router.base.prompt import Diagnosis, Prompt, PromptError
 from kvroute_router.prompts import model_files, request
 from kvroute_router.prompts.backlog import Backlog
 from kvroute_router.prompts.chat import Json
-from kvroute_router.prompts.comparison import Diagnosis, compare
+from kvroute_router.prompts.comparison import compare
 from kvroute_router.prompts.encoder import PromptEncoder, load_encoder
 from kvroute_router.prompts.model_files import HubUnreachableError, NoLocalTokenizerError
 from kvroute_router.prompts.remote import EngineTokenizer

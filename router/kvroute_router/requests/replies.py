@@ -8,6 +8,7 @@ import msgspec
 from kvroute_common.wire import MALFORMED
 
 DONE = b"[DONE]"
+_USAGE_BYTES = 8192
 _last_usage = re.compile(rb'.*("usage":\s*\{(?:[^{}]|\{[^{}]*\})*\})', re.DOTALL).match
 _LAST_TYPES = ("response.completed", "response.incomplete", "message_stop", "done")
 _ERROR_TYPES = ("response.failed", "error")
@@ -164,6 +165,11 @@ def read(payload: bytes) -> Event:
         return _decode(payload)
     except MALFORMED:
         return Event()
+
+
+def end_of(end: bytes, more: bytes) -> bytes:
+    """Of a reply that is too long to hold, as much as `counts_at_end` needs."""
+    return (end + more[-_USAGE_BYTES:])[-_USAGE_BYTES:]
 
 
 def counts_at_end(end: bytes) -> TokenCounts:

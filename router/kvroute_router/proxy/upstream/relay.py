@@ -17,9 +17,6 @@ from kvroute_router.requests.usage import USAGE_MARK, without_usage
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest
 
-# How near its end a reply that is too long to hold has its usage.
-_USAGE_BYTES = 8192
-
 
 class Relay(Exchange):
     """Once `run` has returned, the client has its whole reply.
@@ -194,7 +191,7 @@ class Relay(Exchange):
             self._begin()
         self.is_flowing = True
         self._response.send(data, last)
-        self._reply_end = (self._reply_end + data[-_USAGE_BYTES:])[-_USAGE_BYTES:]
+        self._reply_end = replies.end_of(self._reply_end, data)
         if last:
             self.routed.usage(self.lease, *replies.counts_at_end(self._reply_end))
             self._finish()

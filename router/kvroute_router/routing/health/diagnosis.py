@@ -1,20 +1,17 @@
 """Says whether routing rests on the engines' real caches, and if not, the likeliest cause."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 from kvroute_common.status import RoutingHealth
+from kvroute_router.base.prompt import Diagnosis
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.workers.worker import UNCONFIRMED_LIMIT, Worker
-
-# What comparing our tokens with an engine's, for fixed sample texts, has shown.
-TokenVerdict = Literal["tokenizer", "template", "agree", "unknown"]
 
 # A snapshot normally takes milliseconds.
 UNSYNCED_GRACE_SECONDS = 10.0
 NAMED_WORKERS = 3
 
-_TOKENS_DIFFER: dict[TokenVerdict, tuple[str, str]] = {
+_TOKENS_DIFFER: dict[Diagnosis, tuple[str, str]] = {
     "tokenizer": (
         "TokenizerMismatch",
         "The router's tokenizer gives other tokens than the engine's. Give both the same"
@@ -44,7 +41,7 @@ def tokens_differ(core: RoutingCore) -> bool:
 
 def diagnose(
     core: RoutingCore,
-    verdict: TokenVerdict,
+    verdict: Diagnosis,
     is_bus_connected: bool,
     now: float,
     is_worked_around: bool = False,
