@@ -74,6 +74,9 @@ async def share_found(pool, path, make_turn, first=0, **fields):
 def quick(monkeypatch):
     monkeypatch.setattr("kvroute_router.routing.routed.REPORT_GRACE_SECONDS", 0.3)
     monkeypatch.setattr("kvroute_router.models.monitor.INTERVAL_SECONDS", 0.05)
+    # A router gives up on a prompt's events only after a later heartbeat.
+    monkeypatch.setattr("kvroute_common.wire.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("kvroute_router.models.readiness.ROLL_CALL_SECONDS", 0.0)
 
 
 @pytest.mark.parametrize(

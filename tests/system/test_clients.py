@@ -32,13 +32,6 @@ def started(tmp_path_factory):
         processes.close()
 
 
-@pytest.fixture
-async def stack(started):
-    async with started:
-        await started.ready()
-        yield started
-
-
 async def used(stack, tenant):
     await stack.settled()
     totals = Counter()

@@ -37,15 +37,6 @@ def started(tmp_path_factory):
 
 
 @pytest.fixture
-async def stack(started):
-    async with started:
-        await started.ready()
-        yield started
-        await started.settled()
-    assert "Traceback" not in started.routers[0].process.log
-
-
-@pytest.fixture
 def router(stack):
     return stack.routers[0]
 
