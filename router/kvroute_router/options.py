@@ -131,6 +131,11 @@ _POOL_OPTIONS = (
         help="Where their sidecars say whether they are draining. With 0, none is asked.",
     ),
     click.option(
+        "--tokenizer-optional",
+        is_flag=True,
+        help="If --tokenizer cannot be read, start anyway and let the engines tokenize.",
+    ),
+    click.option(
         "--share-load/--no-share-load",
         default=True,
         help="Share load, promised blocks and sessions with the pool's other routers.",

@@ -62,7 +62,7 @@ def test_a_router_reads_every_setting_that_the_operator_writes(tmp_path):
     assert (a.models, a.adapters, a.routing.wake_seconds) == (("a",), ("sql",), 600)
     assert (a.chat_template.read_text(), a.discover_dns.name) == ("{{ ü }}", "a-worker.team.svc")
     assert (b.policy, b.routing.queue_seconds, b.routing.learn_speed) == ("random", 7, False)
-    assert b.tokenizer is None
+    assert (b.tokenizer, b.tokenizer_optional) == (None, True)
     shares = {name: [(s.pool, s.weight) for s in each] for name, each in catalog.routes.items()}
     assert shares == {"*": [("team_a", 9), ("team_b", 0)]}
 

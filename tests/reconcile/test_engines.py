@@ -93,6 +93,7 @@ def tier(size="200Gi", **more):
             "would override hostCache",
         ),
         (tier(200), "give it a unit"),
+        (tier("500m"), "give it a unit"),
         (tier(-1), "give it a unit"),
         (tier(args=["--kv-transfer-config", "{}"]), "would override hostCache"),
         (tier(resources={"limits": {"memory": "64Gi"}}), "limits.memory is 64Gi"),

@@ -141,6 +141,23 @@ def test_routers_are_not_told_to_read_what_only_workers_can(source):
     assert value(told, "--tokenizer") == "org/base"
 
 
+def test_only_a_tokenizer_that_the_user_named_can_stop_a_router(processes):
+    def start(**spec):
+        args = containers(model(**spec), "router")["router"]["args"]
+        told = args[args.index("--tokenizer") : args.index("--policy")]
+        port = free_port()
+        flags = "--min-workers", 0, "--port", port, "--admin-port", free_port()
+        flags += "--nats", f"nats://127.0.0.1:{free_port()}"
+        return processes.kvroute("router", *told, *flags), port
+
+    unreadable = {"modelVolume": {"claimName": "models", "path": "no-such-folder"}}
+    router, port = start(**unreadable)
+    router.wait_for_port(port)
+    router, _ = start(**unreadable, tokenizer="/models/no-such-folder")
+    assert router.popen.wait(30) == 1
+    assert "--tokenizer-optional" in containers(model(), "router")["router"]["args"]
+
+
 def arguments(*args, **spec):
     return {"worker": {"args": args}, **spec}
 

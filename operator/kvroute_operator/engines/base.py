@@ -219,7 +219,7 @@ class Launcher(ABC):
     @property
     def host_cache_bytes(self) -> int:
         """In each pod."""
-        return int(amount(self.spec.worker.host_cache))
+        return math.ceil(amount(self.spec.worker.host_cache))
 
     def conflicts(self) -> Iterator[str]:
         """What would waste GPUs, crash the engine or be silently ignored."""
@@ -239,7 +239,7 @@ class Launcher(ABC):
         if self._count("--nnodes") not in (None, self.nodes):
             yield f"nodes is {self.nodes}, but args has --nnodes {self._count('--nnodes')}"
         if self.host_cache_bytes and self.host_cache_bytes < MIB:
-            yield f"hostCache is {self.host_cache_bytes} bytes: give it a unit, as in 200Gi"
+            yield f"hostCache is {worker.host_cache} bytes: give it a unit, as in 200Gi"
 
     def _given(self, flag: str) -> str | None:
         return flag_value(self.spec.worker.args, flag, self.aliases)

@@ -64,12 +64,15 @@ def _tokenizer(spec: Spec) -> str | None:
 
 def pool_flags(model: Model) -> engines.Flags:
     """What a router is told of one model: as flags, or in an endpoint's file."""
-    spec = model.spec
+    spec, tokenizer = model.spec, _tokenizer(model.spec)
+    is_derived = not (spec.tokenizer or engines.launcher(spec).is_simulated)
     common: Object = {
         "--pool": model.pool_name,
         "--model": engines.served_name(spec),
         "--engine": engines.dialect(spec),
-        "--tokenizer": _tokenizer(spec),
+        "--tokenizer": tokenizer,
+        # Workers may have a token, a cache or a folder of that name that routers lack.
+        "--tokenizer-optional": tokenizer is not None and is_derived,
         "--chat-template": engines.template_path(spec),
         "--policy": spec.router.policy,
         "--discover-dns": f"{model.host('worker')}:{model.engine_port}",

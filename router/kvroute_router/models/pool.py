@@ -51,8 +51,9 @@ class ModelPool:
             members=DnsMembers(settings.engine, settings.sidecar_port) if is_listed else None,
             model_filter=ModelFilter(settings.models) if settings.mixed_pool else None,
         )
+        required = None if settings.tokenizer_optional else settings.tokenizer
         self.prompts = PromptService(
-            settings.tokenizer, settings.chat_template, self._engine_urls, engine_keys
+            required, settings.chat_template, self._engine_urls, engine_keys
         )
         self.matcher = Matcher(self.prompts)
         self.readiness = Readiness(core.fleet, settings.min_workers)
@@ -82,6 +83,8 @@ class ModelPool:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.prompts.close)
             await self.prompts.start()
+            # An optional one is tried as a model that workers report is.
+            self.prompts.use_model(self.settings.tokenizer or "")
             stack.push_async_callback(self.link.close)
             await self.link.start()
             stack.callback(lambda: self.core.waiting.close(time.monotonic()))

@@ -21,6 +21,7 @@ ANY_NAME = "*"
 class PoolSettings:
     pool: str = "default"
     tokenizer: str | None = None
+    tokenizer_optional: bool = False
     chat_template: Path | None = None
     models: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
