@@ -4,14 +4,12 @@ import json
 import random
 import re
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
 from kvroute.main import load_command
 from kvroute_common.status import PoolStatus, WorkerStatus
-from kvroute_operator.manifests.engine import FOLLOW_HOOK
 from kvroute_operator.manifests.model import NODE_RANK_LABEL, WORKER_LABEL
 from kvroute_operator.planning.observed import Ref
 from kvroute_operator.planning.plan import make_plan
@@ -301,7 +299,8 @@ async def test_mockers_serve_and_fail_as_one_and_the_hook_waits_for_the_leader(p
     assert "serving" not in leader.log
     follower = processes.kvroute("mocker", "--node-rank", 1, *flags)
     leader.wait_for_port(port)
-    argv = [sys.executable, "-c", FOLLOW_HOOK, str(port)]
+    engine = parts(model(engine="mocker", worker={"nodes": 2}), 1)["engine"]
+    argv = [*engine["lifecycle"]["preStop"]["exec"]["command"][:-1], str(port)]
     hook = processes.spawn("hook", argv, {"LEADER_HOST": "127.0.0.1"}).popen
     with pytest.raises(subprocess.TimeoutExpired):
         hook.wait(1.5)
