@@ -79,7 +79,7 @@ async def three_workers(tokenizer="builtin", chat_template=None, **mocker):
             tokenizer=tokenizer,
             chat_template=chat_template,
             min_workers=3,
-            proxy=ProxySettings(engine_api_key=KEY),
+            proxy=ProxySettings(engine_api_key=KEY, drain_seconds=0),
         )
         async with local_pool(config, sidecars) as router:
             await router.wait_until_ready()

@@ -9,7 +9,7 @@ _is_origin = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII).fullma
 _is_header_list = re.compile(r"[\w, -]*", re.ASCII).fullmatch
 _VARY = b"vary: origin\r\n"
 _EXPOSED = b"access-control-expose-headers: retry-after, x-request-id, x-kvroute-worker\r\n"
-_PREFLIGHT = b"access-control-allow-methods: GET, POST, DELETE\r\naccess-control-max-age: 3600\r\n"
+_PREFLIGHT = b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 3600\r\n"
 
 
 class Cors:
