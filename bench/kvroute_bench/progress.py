@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import click
 
 _REDRAWS = 200
+LOGGED_STEPS = 10
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
     def step() -> None:
         nonlocal done
         done += 1
-        if done * 10 // total > (done - 1) * 10 // total:
+        if done * LOGGED_STEPS // total > (done - 1) * LOGGED_STEPS // total:
             click.echo(f" {done * 100 // total}%", nl=False, err=True)
 
     click.echo(f"{label}:", nl=False, err=True)

@@ -175,15 +175,20 @@ def format_table(summaries: Mapping[str, Summary]) -> str:
         cells = [show(value) if isinstance(value, int | float) else "-" for value in values]
         if set(cells) != {"-"}:
             columns.append([title, *cells])
-    padded = [
-        [(str.rjust if position else str.ljust)(cell, max(map(len, column))) for cell in column]
-        for position, column in enumerate(columns)
-    ]
-    lines = ["  ".join(row) for row in zip(*padded, strict=True)]
+    lines = aligned(columns)
     lines.append("Times are in ms. TTFT is time to first token, and ITL inter-token latency.")
     for name, summary in summaries.items():
         lines += [f"{name}: {count:,} failed: {why}" for why, count in summary.errors.items()]
     return "\n".join(lines)
+
+
+def aligned(columns: list[list[str]]) -> list[str]:
+    """A table's lines, with the first column to the left and the others to the right."""
+    padded = [
+        [(str.rjust if position else str.ljust)(cell, max(map(len, column))) for cell in column]
+        for position, column in enumerate(columns)
+    ]
+    return ["  ".join(row) for row in zip(*padded, strict=True)]
 
 
 def format_json(results: Any) -> str:

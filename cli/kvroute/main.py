@@ -10,7 +10,7 @@ from kvroute_common.errors import UserError
 
 # Each module has a click command named `command`.
 COMMANDS = {
-    "demo": ("kvroute.demo", "Compare routing policies on simulated engines."),
+    "demo": ("kvroute.demo", "See what kvroute does for coding agents, with no GPU."),
     "serve": ("kvroute.serve", "Run a router and its sidecars in one process."),
     "router": ("kvroute_router.command", "Index the workers' caches and proxy requests."),
     "sidecar": ("kvroute_sidecar.command", "Publish one engine's cache and load."),

@@ -21,6 +21,8 @@ CROWD_STEPS = 100
 class Crowd(NamedTuple):
     users: int
     seconds: float
+    # In place of JOINING_SHARE of the run.
+    joining_s: float | None = None
 
     @property
     def warm_up_s(self) -> float:
@@ -39,8 +41,9 @@ class Sessions:
         self.common_chunks = {chunk for chunk, sessions in uses.items() if sessions > 1}
 
     def users(self, crowd: Crowd, seed: int) -> list["User"]:
+        joining_s = crowd.joining_s or crowd.seconds * JOINING_SHARE
         return [
-            User(self, random.Random(seed * 10_000 + number), crowd.seconds * JOINING_SHARE)
+            User(self, random.Random(seed * 10_000 + number), joining_s)
             for number in range(crowd.users)
         ]
 
