@@ -31,8 +31,13 @@ async def start_pool():
                 )
                 for name, mocker in engines.items()
             ]
-            defaults = {"port": 0, "admin_port": 0, "tokenizer": "builtin"}
-            config = RouterConfig(min_workers=len(names), **{**defaults, **router_settings})
+            defaults = {
+                "port": 0,
+                "admin_port": 0,
+                "tokenizer": "builtin",
+                "min_workers": len(names),
+            }
+            config = RouterConfig(**{**defaults, **router_settings})
             router = await stack.enter_async_context(local_pool(config, sidecars))
             await router.wait_until_ready()
             http = await stack.enter_async_context(aiohttp.ClientSession())

@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 
 from kvroute_common.bus import Bus
 from kvroute_common.status import PoolStatus, RoutingHealth
-from kvroute_router.admin import verdicts
 from kvroute_router.admin.gauges import Gauges
+from kvroute_router.admin.overview import overview
 from kvroute_router.admin.pools import ByPool, describe_pools
 from kvroute_router.base.errors import ApiError
 from kvroute_router.models.pool import ModelPool
@@ -83,9 +83,9 @@ class AdminPages:
             web.get("/dashboard/{name}", self._dashboard_file),
         ]
 
-    def _pool(self, request: web.Request, or_first: bool = False) -> ModelPool:
+    def _pool(self, request: web.Request) -> ModelPool:
         table, name = self._table, request.query.get("pool")
-        if name is None and (or_first or table.usual):
+        if name is None and table.usual:
             name = next(iter(table.pools), None)
         if name is None:
             raise ApiError(400, "pool_required", "Add ?pool=NAME. /pools lists them.")
@@ -148,28 +148,24 @@ class AdminPages:
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _dashboard_state(self, request: web.Request) -> web.Response:
-        pool, awaited = self._pool(request, or_first=True), self._waiting_for()
-        status, lost, policy = self._summary(pool), list(pool.monitor.lost), pool.settings.policy
-        states = [worker.state for worker in pool.core.fleet.workers.values()]
+        pools, awaited = self._table.pools, self._waiting_for()
         unready = "stopping" if self.is_stopping else awaited and f"waiting for {awaited}"
-        requests, failed = pool.core.metrics.ended_requests()
-        failed_share = pool.monitor.failed_share(time.monotonic())
-        return json_response(
-            {
+        state = overview(self._table, self._summary, unready, self._file_problems())
+        first = self._table.own or pools.get(min(pools, default=""))
+        if pool := pools.get(request.query.get("pool", ""), first):
+            requests, failed = pool.core.metrics.ended_requests()
+            state |= {
                 "pool": pool.settings.pool,
-                "pools": describe_pools(self._table)["pools"],
-                "policy": policy,
+                "policy": pool.settings.policy,
                 "models": list(pool.core.fleet.model_names),
-                "serving": verdicts.serving(status, states, lost, failed_share, unready)._asdict(),
-                "caching": verdicts.caching(status, states, policy)._asdict(),
-                "status": status,
+                "status": self._summary(pool),
                 "requests": requests,
                 "failed": failed,
-                "workers": await _targets(pool),
-                "lost": lost,
+                "lost": list(pool.monitor.lost),
                 "timeline": [point._asdict() for point in pool.monitor.timeline],
+                "workers": await _targets(pool),
             }
-        )
+        return json_response(state)
 
     async def _dashboard_file(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name", "index.html")

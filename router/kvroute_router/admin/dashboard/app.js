@@ -45,49 +45,55 @@ const WORKER_COLUMNS = [
   ].map(([title, cell]) => [title, ifPresent(cell)]),
 ];
 
+function waitingReasons({ queued_requests, waiting_for_room, ready_workers }) {
+  const other = ready_workers ? "a busy worker" : "a worker to start";
+  const reasons = [[waiting_for_room, "cache room"], [queued_requests - waiting_for_room, other]];
+  return reasons.filter(([number]) => number).map(([number, why]) => `${count(number)} for ${why}`).join(", ");
+}
+
+function errorCauses(errors = {}) {
+  const commonestFirst = Object.entries(errors).filter(([, number]) => number).sort((a, b) => b[1] - a[1]);
+  return commonestFirst.map(([cause, number]) => `${CAUSES[cause] ?? cause} (${count(number)})`).join(", ");
+}
+
 const poolLink = (pool) => Object.assign(element("a", "", pool), { href: `?${new URLSearchParams({ pool })}` });
 const POOL_COLUMNS = [
-  ["Pool", (p) => poolLink(p.pool)],
-  ["Models", (p) => p.models.join(", ")],
-  ["Ready workers", (p) => verdictOf(p.ready_workers > 0 && !p.problem, p.problem ?? p.ready_workers)],
+  ["Pool", (p) => (p.errors ? poolLink(p.pool) : p.pool)],
+  ["Serving", (p) => element("span", p.serving.level, p.serving.label)],
+  ["Cache", (p) => element("span", p.caching.level, p.caching.label)],
+  ["Hit rate", (p) => percent(p.hit_rate)],
+  ["Working set", (p) => percent(p.working_set)],
+  ["First token", (p) => duration(p.ttft_mean_ms)],
+  ["Waiting", (p) => waitingReasons(p) || count(p.queued_requests)],
   ["Requests", (p) => count(p.requests)],
   ["Failed", (p) => count(p.failed)],
-  ["Waiting", (p) => count(p.queued_requests)],
-  ["Hit rate", (p) => percent(p.hit_rate)],
-  ["Mean time to first token", (p) => duration(p.ttft_mean_ms)],
+  ["Errors", (p) => errorCauses(p.errors) || "–"],
+  ["Model names", (p) => p.models.join(", ") || "–"],
 ];
 
-function showAnswers(serving, caching) {
+function showAnswers({ serving, caching, advice }) {
   for (const [id, { level, label }] of [["serving", serving], ["health", caching]]) {
     byId(id).className = `answer ${level}`;
     say(id, label);
   }
-  const advice = [...serving.advice, ...caching.advice];
   update(byId("advice"), ...(advice.length ? advice : ["Nothing."]).map((text) => element("li", "", text)));
 }
 
-function waitingReasons({ queued_requests, waiting_for_room }, workers) {
-  const other = workers.some((w) => w.state === "ready") ? "a busy worker" : "a worker to start";
-  const reasons = [[waiting_for_room, "cache room"], [queued_requests - waiting_for_room, other]];
-  return reasons.filter(([number]) => number).map(([number, why]) => `${count(number)} for ${why}`);
-}
-
-function showFigures({ status, workers, timeline, requests, failed }) {
+function showFigures({ status, timeline, requests, failed }, row) {
   // A reply that is not streamed has no first token to time.
   const isWhole = status.ttft_mean_ms === null && timeline.at(-1)?.reply_mean_ms != null;
-  const errors = Object.entries(status.errors).filter(([, number]) => number);
   say("hit-rate", percent(status.actual_hit_rate));
   say("working-set", percent(status.working_set));
-  say("latency-name", isWhole ? "Mean time to a whole reply" : "Mean time to first token");
+  say("latency-name", isWhole ? "Time to a reply" : "Time to first token");
   say("latency-title", isWhole ? "Time to a whole reply" : "Time to first token");
   say("ttft", duration(isWhole ? timeline.at(-1).reply_mean_ms : status.ttft_mean_ms));
   say("requests", count(requests));
   say("rate", `${status.requests_per_second.toFixed(1)} a second, ${count(status.in_flight_requests)} in flight`);
   say("failed", count(failed));
-  const causes = errors.map(([cause, number]) => `${count(number)} ${CAUSES[cause] ?? cause}`);
-  say("errors", causes.length ? `Errors, retried ones too: ${causes.join(", ")}` : "");
+  const causes = errorCauses(status.errors);
+  say("errors", causes && `Errors, even if retried: ${causes}`);
   say("queued", count(status.queued_requests));
-  say("waiting-why", waitingReasons(status, workers).join(", "));
+  say("waiting-why", waitingReasons(row));
   const latencies = isWhole ? { mean: "reply_mean_ms" } : { mean: "ttft_mean_ms", p90: "ttft_p90_ms" };
   drawChart(byId("hit-chart"), timeline, { actual: "actual_hit_rate", predicted: "predicted_hit_rate" }, percent, 1);
   drawChart(byId("ttft-chart"), timeline, latencies, duration);
@@ -96,28 +102,34 @@ function showFigures({ status, workers, timeline, requests, failed }) {
 
 function show(state) {
   shown = state;
-  say("pool", [`pool ${state.pool}`, `policy ${state.policy}`, ...state.models].join(" · "));
-  showAnswers(state.serving, state.caching);
-  byId("models").hidden = state.pools.length < 2;
+  showAnswers(state);
+  const unrouted = errorCauses(state.unrouted_errors), isOnlyPool = state.pools.length === 1 && state.status;
+  byId("models").hidden = isOnlyPool && !unrouted;
   fillTable(byId("pools"), POOL_COLUMNS, state.pools, (p) => p.pool, (p) => (p.pool === state.pool ? "chosen" : ""));
-  showFigures(state);
+  say("unrouted", unrouted && `Refused before a model was chosen: ${unrouted}`);
+  byId("details").hidden = !state.status;
+  if (!state.status) return;
+  const name = [`pool ${state.pool}`, `policy ${state.policy}`, ...state.models].join(" · ");
+  say("pool", isOnlyPool ? name : "");
+  say("chosen", isOnlyPool ? "" : `In detail: ${name}`);
+  showFigures(state, state.pools.find((p) => p.pool === state.pool));
   const lost = state.lost.map((worker) => ({ worker, dp_rank: 0, state: "lost" }));
   const byName = (a, b) => (a.worker > b.worker) - (a.worker < b.worker);
   fillTable(byId("workers"), WORKER_COLUMNS, [...state.workers, ...lost].sort(byName), targetKey);
 }
 
-function showNothing(label, cause) {
-  showAnswers({ level: "bad", label, advice: [cause] }, { level: "", label: "Unknown", advice: [] });
-}
+const NO_ANSWER = {
+  serving: { level: "bad", label: "No answer" },
+  caching: { level: "", label: "Unknown" },
+  advice: ["The router does not answer. These are the last figures that it gave."],
+};
 
 async function refresh() {
   try {
     const reply = await fetch(`dashboard/state${location.search}`, { signal: AbortSignal.timeout(5000) });
-    const state = await reply.json();
-    if (reply.ok) show(state);
-    else showNothing("Not serving", state.error.message);
+    show(await reply.json());
   } catch {
-    showNothing("No answer", "The router does not answer. These are the last figures that it gave.");
+    showAnswers(NO_ANSWER);
   }
   setTimeout(refresh, REFRESH_MS);
 }

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from kvroute_common.status import RoutingHealth
+from kvroute_router.base.names import listed
 from kvroute_router.base.prompt import Diagnosis
 from kvroute_router.routing.core import RoutingCore
 from kvroute_router.workers.worker import UNCONFIRMED_LIMIT, Worker
 
 # A snapshot normally takes milliseconds.
 UNSYNCED_GRACE_SECONDS = 10.0
-NAMED_WORKERS = 3
 
 _TOKENS_DIFFER: dict[Diagnosis, tuple[str, str]] = {
     "tokenizer": (
@@ -64,7 +64,7 @@ def diagnose(
         return RoutingHealth(False, "DuplicateWorkerId", message)
     if unlisted := core.fleet.listing and core.fleet.listing.unlisted(now):
         message = (
-            f"DNS does not list the address of {_listed(unlisted)}, which gets no requests."
+            f"DNS does not list the address of {listed(unlisted)}, which gets no requests."
             " Check --discover-dns, --advertise-url, and how long DNS answers are cached."
         )
         return RoutingHealth(False, "WorkerUnlisted", message)
@@ -144,10 +144,4 @@ def _diagnose_workers(workers: list[Worker], now: float) -> RoutingHealth | None
 
 
 def _names(workers: Iterable[Worker]) -> str:
-    return _listed(worker.id for worker in workers)
-
-
-def _listed(ids: Iterable[str]) -> str:
-    names = sorted(ids)
-    more = f" and {len(names) - NAMED_WORKERS} more" if len(names) > NAMED_WORKERS else ""
-    return ", ".join(names[:NAMED_WORKERS]) + more
+    return listed(worker.id for worker in workers)
