@@ -8,6 +8,7 @@ from pathlib import Path
 import aiohttp
 import yaml
 
+from kvroute_router.admin import verdicts
 from support.processes import find_program, free_port
 from support.waiting import until
 
@@ -15,12 +16,28 @@ FILES = Path(__file__).parents[2] / "charts/kvroute/files"
 INSTALL = "sudo apt-get install prometheus"
 
 
-def queries():
+def rules():
     (group,) = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]
-    panels = json.loads((FILES / "grafana-dashboard.json").read_text())["panels"]
-    drawn = [target["expr"] for panel in panels for target in panel["targets"]]
-    for query in [rule["expr"] for rule in group["rules"]] + drawn:
-        yield re.sub(r"\$(namespace|model)", ".*", query.replace("$__rate_interval", "1m"))
+    return {rule["alert"]: rule["expr"] for rule in group["rules"]}
+
+
+def panels():
+    return json.loads((FILES / "grafana-dashboard.json").read_text())["panels"]
+
+
+def filled_in(query):
+    return re.sub(r"\$(namespace|model)", ".*", query.replace("$__rate_interval", "1m"))
+
+
+def queries():
+    drawn = [target["expr"] for panel in panels() for target in panel["targets"]]
+    return map(filled_in, [*rules().values(), *drawn])
+
+
+def test_the_alerts_have_the_dashboards_limits():
+    limits = {name: query.rpartition(">")[2].strip() for name, query in rules().items()}
+    assert limits["KvrouteRequestsFailing"] == str(verdicts.FAILING_SHARE)
+    assert limits["KvrouteRequestsQueueing"] == str(verdicts.LONG_WAIT_SECONDS)
 
 
 def test_promtool_accepts_the_rules_and_sees_them_fire():
@@ -59,3 +76,7 @@ async def test_every_query_is_valid_and_names_metrics_that_exist(demo, processes
             await ask(query)
             for name in re.findall(r"kvroute_\w+", query):
                 assert await ask(name), f"{name} does not exist"
+        for panel, answer in zip(panels(), ("Serving", "Working"), strict=False):
+            (result,) = await ask(filled_in(panel["targets"][0]["expr"]))
+            (words,) = panel["fieldConfig"]["defaults"]["mappings"]
+            assert words["options"][result["value"][1]]["text"] == answer

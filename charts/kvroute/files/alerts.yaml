@@ -10,7 +10,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: More than 2% of the requests for {{ $labels.model }} fail.
-          description: kvroute_refusals_total and the router's log say why.
+          description: kvroute_errors_total gives the causes, as does the router's dashboard.
       - alert: KvrouteNoWorkers
         # A model that is asleep has no workers and no waiting requests.
         expr: |
@@ -21,6 +21,20 @@ groups:
         annotations:
           summary: Requests for {{ $labels.model }} wait, and no worker has started.
           description: The RoutedModel's Ready condition names the cause.
+      - alert: KvrouteWorkersUnhealthy
+        expr: max by (namespace, model) (kvroute_workers{state="unhealthy"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Some workers of {{ $labels.model }} are unhealthy.
+          description: Look at their engines' logs.
+      - alert: KvrouteCredentialsFailing
+        expr: min by (namespace, model, reason) (kvroute_credentials_ok) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Keys or the certificate of {{ $labels.model }} do not work ({{ $labels.reason }}).
+          description: The router's dashboard names the file or the engine.
       - alert: KvrouteCacheRoutingDegraded
         expr: min by (namespace, model, reason) (kvroute_cache_routing_ok) == 0
         for: 10m
