@@ -199,3 +199,19 @@ async def test_a_router_that_routes_blind_is_told_why(start, events, config, sub
         status, found = await examine_under_traffic(mocker, router, lambda f: cause in f[subject])
     assert status == 1
     assert subject in problems(found)
+
+
+async def test_a_router_of_several_pools_has_each_examined(start, tmp_path):
+    mocker = await start(events=ANY_PORT, replay=ANY_PORT)
+    path = tmp_path / "models.yaml"
+    path.write_text("pools: [{pool: default}, {pool: empty}, {pool: typo, polcy: kv}]")
+    async with router_for(mocker, models_file=path) as router:
+
+        async def examine():
+            result = await asyncio.to_thread(CliRunner().invoke, command, [router.admin_url])
+            assert result.exit_code == 1 and result.stdout, result.exception
+            return "ok      workers  default: 1 of 1" in result.stdout and result.stdout
+
+        report = await until(examine, "the worker")
+    assert "PROBLEM workers  empty: The router knows no worker" in report
+    assert "PROBLEM pool     typo: Not running" in report

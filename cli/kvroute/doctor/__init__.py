@@ -11,8 +11,10 @@ import click
 from kvroute.doctor.client import Client
 from kvroute.doctor.engine import EngineOptions, examine_engine
 from kvroute.doctor.findings import Finding, report
-from kvroute.doctor.router import examine_router, router_status
+from kvroute.doctor.router import examine_router
+from kvroute_common.errors import UserError
 from kvroute_common.wire import Engine
+from kvroute_router.prompts.request import WRONG_SHAPE
 
 
 def _base_url(context: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -29,9 +31,10 @@ def _base_url(context: click.Context, parameter: click.Parameter, value: str) ->
 
 async def _examine(url: str, options: EngineOptions) -> list[Finding]:
     async with Client(url, options.api_key, options.timeout_seconds) as client:
-        if status := await router_status(client):
-            return await examine_router(client, status)
-        return await examine_engine(client, options)
+        try:
+            return await examine_router(client) or await examine_engine(client, options)
+        except WRONG_SHAPE as error:
+            raise UserError(f"the server's answers are not an engine's: {error!r}") from error
 
 
 @click.command()
@@ -74,7 +77,7 @@ def command(
     Examples:
       kvroute doctor http://127.0.0.1:8001 --events tcp://127.0.0.1:5557
       kvroute doctor http://127.0.0.1:8001 --tokenizer Qwen/Qwen3-8B --chat-template mine.jinja
-      kvroute doctor http://127.0.0.1:9090
+      kvroute doctor http://127.0.0.1:9000
     """
     if events and events_bind:
         raise click.UsageError("give --events or --events-bind, not both")

@@ -19,7 +19,7 @@ from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder, load_encoder
 from kvroute_router.prompts.comparison import SAMPLE_CHAT, compare
 from kvroute_router.prompts.remote import EngineTokenizer
-from kvroute_router.prompts.request import CHAT, COMPLETIONS, WRONG_SHAPE
+from kvroute_router.prompts.request import CHAT, COMPLETIONS
 
 # Two blocks at any default block size.
 PROBE_TOKENS = 260
@@ -152,7 +152,7 @@ async def _tokens(
     return Finding("problem", "tokens", text)
 
 
-async def _examine(client: Client, options: EngineOptions) -> list[Finding]:
+async def examine_engine(client: Client, options: EngineOptions) -> list[Finding]:
     model = await _served_model(client)
     facts = ENGINES[options.engine] if options.engine else BY_OWNER.get(model.get("owned_by", ""))
     if facts is None:
@@ -170,10 +170,3 @@ async def _examine(client: Client, options: EngineOptions) -> list[Finding]:
     caching = _caching(dialect, await client.call(COMPLETIONS, probe))
     found = Finding("ok", "engine", f"{facts.title} serves {model['id']}.")
     return [found, events, tokens, caching, dialect.load(metrics)]
-
-
-async def examine_engine(client: Client, options: EngineOptions) -> list[Finding]:
-    try:
-        return await _examine(client, options)
-    except WRONG_SHAPE as error:
-        raise UserError(f"the server's answers are not an engine's: {error!r}") from error

@@ -2,31 +2,23 @@
 
 from collections import Counter
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
+from prometheus_client.samples import Sample
 
 from kvroute.doctor.client import Client
 from kvroute.doctor.findings import Finding
 from kvroute_common.status import PoolStatus
+from kvroute_router.base.names import listed
 
-NAMED_WORKERS = 5
 # The self-checks that fail when our tokens differ from the engines'.
 _TOKEN_CHECKS = ("prompt_length", "blocks_reported")
 _TOKEN_REASONS = ("TokenizerMismatch", "TemplateMismatch", "TokensDiffer", "TokenizationFailing")
 
 
-async def router_status(client: Client) -> PoolStatus | None:
-    """None if the server is not a router's admin port."""
-    try:
-        return msgspec.convert((await client.call("/status")).fields, PoolStatus)
-    except msgspec.ValidationError:
-        return None
-
-
 def _names(ranks: list[dict[str, Any]]) -> str:
-    names = sorted({rank["worker"] for rank in ranks})
-    more = f" and {len(names) - NAMED_WORKERS} more" if len(names) > NAMED_WORKERS else ""
-    return ", ".join(names[:NAMED_WORKERS]) + more
+    return listed({rank["worker"] for rank in ranks})
 
 
 def _workers(status: PoolStatus, ranks: list[dict[str, Any]]) -> Finding:
@@ -66,10 +58,46 @@ def _tokens(status: PoolStatus, results: Counter[str]) -> Finding:
     return Finding("ok" if agreed >= 0.8 * compared else "unknown", "tokens", text)
 
 
-async def examine_router(client: Client, status: PoolStatus) -> list[Finding]:
-    ranks = (await client.call("/workers")).fields.get("workers", [])
+async def examine_router(client: Client) -> list[Finding] | None:
+    """None if the server is not a router's admin port."""
+    listing = (await client.call("/pools")).fields
+    if "pools" not in listing:
+        # An earlier release has one pool, and no list.
+        if (status := await _status(client, "")) is None:
+            return None
+        return await _examine_pool(client, "", status, await client.metrics())
+    metrics, pools = await client.metrics(), listing["pools"]
+    findings = [Finding("problem", "file", text) for text in listing["problems"]]
+    if not pools:
+        findings.append(Finding("problem", "file", "The models file lists no pool."))
+    for pool in pools:
+        name, found = pool["pool"], []
+        query = f"?{urlencode({'pool': name})}"
+        if (status := await _status(client, query)) is None:
+            found.append(
+                Finding("problem", "pool", f"Not running: {pool['problem'] or 'starting'}.")
+            )
+        else:
+            own = [sample for sample in metrics if sample.labels.get("pool", name) == name]
+            found += await _examine_pool(client, query, status, own)
+        prefix = f"{name}: " if len(pools) > 1 else ""
+        findings += [each._replace(text=prefix + each.text) for each in found]
+    return findings
+
+
+async def _status(client: Client, query: str) -> PoolStatus | None:
+    try:
+        return msgspec.convert((await client.call(f"/status{query}")).fields, PoolStatus)
+    except msgspec.ValidationError:
+        return None
+
+
+async def _examine_pool(
+    client: Client, query: str, status: PoolStatus, metrics: list[Sample]
+) -> list[Finding]:
+    ranks = (await client.call(f"/workers{query}")).fields.get("workers", [])
     results: Counter[str] = Counter()
-    for sample in await client.metrics():
+    for sample in metrics:
         if sample.name == "kvroute_self_checks_total" and sample.labels["check"] in _TOKEN_CHECKS:
             results[sample.labels["result"]] += int(sample.value)
     findings = [_workers(status, ranks), _events(ranks), _tokens(status, results)]
@@ -78,4 +106,6 @@ async def examine_router(client: Client, status: PoolStatus) -> list[Finding]:
         findings.append(Finding("problem", "routing", health.message))
     if status.cache_room and not status.cache_room.ok:
         findings.append(Finding("problem", "cache", status.cache_room.message))
+    if status.credentials and not status.credentials.ok:
+        findings.append(Finding("problem", "keys", f"Check them: {status.credentials.message}."))
     return findings
