@@ -44,7 +44,10 @@ def load_profile(name: str) -> Timing:
         if len(content) > MAX_PROFILE_BYTES:
             raise ValueError(f"it is over {MAX_PROFILE_BYTES:,} bytes")
         # Unlike msgspec's, this parser takes a byte-order mark and UTF-16.
-        return msgspec.convert(json.loads(content), Timing, strict=False)
+        timing = msgspec.convert(json.loads(content), Timing, strict=False)
+        if not timing.pass_ms:
+            raise ValueError("give pass_ms and prefill_pair_ms in place of bases and squares")
+        return timing
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise UserError(f"{name} is not a profile in JSON: {error}") from error
 
