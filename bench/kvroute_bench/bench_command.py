@@ -97,6 +97,11 @@ def command(
     trace = chosen_trace(sources, sending, bool(users)).scaled_down(scale_down).sped_up(speed)
     seconds = sending.pop("seconds") or DEFAULT_SECONDS
     crowd = Crowd(users, seconds) if users else None
+    if crowd and trace.requests[0].logged:
+        log.warning(
+            "a log is sent as it is, so --users who play the same session hit each other's cache; "
+            "`kvroute simulate` gives each play its own text"
+        )
     _allow_open_files(2 * MAX_IN_FLIGHT)
     label = f"{len(trace.requests):,} requests over {trace.duration_s:,.0f} s"
     steps = len(trace.requests)

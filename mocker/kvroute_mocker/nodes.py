@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvroute_common.errors import UserError, system_cause
+from kvroute_common.serving import until_one_ends
 
 log = logging.getLogger(__name__)
 
@@ -15,17 +16,6 @@ RETRY_SECONDS = 0.2
 CONNECT_SECONDS = 2
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
-
-
-async def _first_of(*coroutines: Coroutine[Any, Any, object]) -> None:
-    tasks = [asyncio.create_task(each) for each in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await next(task for task in tasks if task in done)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _until_closed(reader: asyncio.StreamReader) -> None:
@@ -49,7 +39,7 @@ class Node:
         elif self.rank == 0:
             await self._lead(serve, stop)
         else:
-            await _first_of(stop.wait(), self._follow())
+            await until_one_ends(stop.wait(), self._follow())
 
     async def _follow(self) -> None:
         log.info("joining %s:%d as node %d", self.leader_host, self.leader_port, self.rank)
@@ -79,7 +69,7 @@ class Node:
             lost.set()
 
         async def serve_when_whole() -> None:
-            await _first_of(whole.wait(), stop.wait())
+            await until_one_ends(whole.wait(), stop.wait())
             if not stop.is_set():
                 await serve(stop)
 
@@ -96,4 +86,4 @@ class Node:
             ) from error
         log.info("waiting for %d nodes", self.count)
         with contextlib.closing(server):
-            await _first_of(serve_when_whole(), fail_when_lost())
+            await until_one_ends(serve_when_whole(), fail_when_lost())

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from kvroute_common.errors import UserError, system_cause
+from kvroute_common.serving import until_one_ends
 from kvroute_mocker.driver import Driver
 from kvroute_mocker.errors import ApiError
 from kvroute_mocker.generation import Generation
@@ -52,20 +53,6 @@ class Offer:
 
 def failed(cause: str) -> ApiError:
     return ApiError(500, f"KV transfer failed: {cause}.")
-
-
-async def _race(*coroutines: Coroutine[Any, Any, Any]) -> None:
-    """Runs them until the first ends, and raises what it raised."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        first = next((task for task in tasks if task.done()), None)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    if first:
-        first.result()
 
 
 class SideChannel:
@@ -134,7 +121,7 @@ class SideChannel:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 ask = msgspec.json.decode(await reader.readline(), type=_Ask)
-            await _race(self._feed(ask, claimed, writer), await_goodbye())
+            await until_one_ends(self._feed(ask, claimed, writer), await_goodbye())
         except ApiError as error:
             writer.write(msgspec.json.encode(_Reply(error.message)) + b"\n")
         except (OSError, ValueError, msgspec.DecodeError):
@@ -156,7 +143,7 @@ class SideChannel:
             raise ApiError(500, f"prefill rank {ask.rank} does not have the request")
         await generation.until(lambda: generation.finished)
         writer.write(msgspec.json.encode(_Reply(None, generation.cached_tokens)) + b"\n")
-        await _race(generation.until(lambda: False), self._keep_renewing(generation))
+        await until_one_ends(generation.until(lambda: False), self._keep_renewing(generation))
 
     async def _keep_renewing(self, generation: Generation) -> None:
         while True:
@@ -187,7 +174,7 @@ class SideChannel:
         try:
             ask = _Ask(source.key, source.rank, generation.prompt_checksum)
             writer.write(msgspec.json.encode(ask) + b"\n")
-            await _race(
+            await until_one_ends(
                 generation.until(lambda: all(choice.received for choice in generation.choices)),
                 self._read_replies(reader, generation),
             )

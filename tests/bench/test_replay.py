@@ -6,9 +6,11 @@ import sys
 
 import pytest
 from aiohttp import web
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvroute_bench.bench_command import command
 from kvroute_bench.live import replay
 from kvroute_bench.live.stream import StreamReader
 from kvroute_bench.traces import Logged, Request, Trace
@@ -150,3 +152,10 @@ def test_token_times_survive_any_split_and_skip_the_role_chunk(piece_bytes):
         for start in range(0, len(data), piece_bytes):
             reader.feed(data[start : start + piece_bytes], now)
     assert (reader.first_token_at(), gaps, reader.cached_tokens) == (2, [3, 4], 10)
+
+
+async def test_users_of_a_log_are_warned_that_they_share_its_text(server, tmp_path, caplog):
+    (log := tmp_path / "log.jsonl").write_text('{"prompt": "hi"}')
+    flags = [str(log), "--url", server.url, "--users", "2", "--seconds", "0.1"]
+    await asyncio.to_thread(CliRunner().invoke, command, flags, catch_exceptions=False)
+    assert "hit each other's cache" in caplog.text

@@ -168,3 +168,8 @@ class TestTrtllm:
         trtllm = await start(engine="trtllm")
         error = await trtllm.post(CHAT, status=400, messages=user("hi"), **{field: None})
         assert field in error["message"]
+
+
+async def test_sglangs_responses_ignore_a_field_that_only_its_chats_have(start):
+    sglang = await start(engine="sglang")
+    await sglang.post("/v1/responses", input="hi", return_prompt_token_ids=True)

@@ -44,7 +44,6 @@ class _Turn(msgspec.Struct):
 
     delay: Milliseconds | None = None
     reply_ms: Milliseconds | None = None
-    finish_reason: str | None = None
 
 
 class _MooncakeRow(msgspec.Struct):
@@ -205,7 +204,6 @@ class _RowParser:
             session=session,
             delay_s=turn.delay and turn.delay / 1000,
             duration_s=turn.reply_ms and turn.reply_ms / 1000,
-            finish_reason=turn.finish_reason,
         )
 
     def _seconds(self, timestamp: object) -> float:

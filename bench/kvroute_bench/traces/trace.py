@@ -33,7 +33,6 @@ class Request(NamedTuple):
     delay_s: float | None = None
     # How long its reply took, where that was recorded.
     duration_s: float | None = None
-    finish_reason: str | None = None
 
 
 @dataclass(frozen=True)

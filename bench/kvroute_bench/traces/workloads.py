@@ -121,11 +121,10 @@ def _coding_session(
         whole_chunks += source.chunks(tokens - len(whole_chunks) * CHUNK_TOKENS)
         chunks = whole_chunks + (source.chunks(CHUNK_TOKENS) if tokens % CHUNK_TOKENS else ())
         output_tokens = min(round(50 + around(170, 1.3)), 16_000)
-        reason = "stop" if chance() < 0.13 else "tool_calls"
-        yield Request(
-            arrival_s, tokens, output_tokens, chunks, delay_s=delay_s, finish_reason=reason
-        )
-        delay_s = min(around(107, 1.7) if reason == "stop" else 3 + around(5.5, 1.9), 300.0)
+        ends_turn = chance() < 0.13
+        yield Request(arrival_s, tokens, output_tokens, chunks, delay_s=delay_s)
+        # A person answers the end of a turn, and a tool any other reply.
+        delay_s = min(around(107, 1.7) if ends_turn else 3 + around(5.5, 1.9), 300.0)
         # On a schedule, a reply is taken to need a second and 10 ms a token.
         arrival_s += 1 + output_tokens / 100 + delay_s
         tokens += round(100 + around(600, 1.38))

@@ -46,7 +46,7 @@ def _fields(call: Call) -> _Fields:
     if call.path in (CHAT, COMPLETIONS):
         return convert(call.body, _Fields)
     # The other routes' schemas have only the fields for ranks and hand-offs.
-    return convert(call.body | {"input_ids": None, "lora_path": None}, _Fields)
+    return convert(call.body | nulls("input_ids lora_path return_prompt_token_ids"), _Fields)
 
 
 def _tcp_port(address: str | None) -> int | None:
