@@ -5,17 +5,17 @@ import json
 import pytest
 
 from kvroute_router.base.errors import ApiError
+from kvroute_router.prompts.request import EMBEDDINGS, POOLING
 from kvroute_router.requests.keys import Identity
 from support.directed import directed
 from support.prompt_cases import ASK, CHAT, COMPLETIONS, MESSAGES, RESPONSES, said
 
-EMBEDDINGS = "/v1/embeddings"
 BODIES = {
     CHAT: {"messages": [ASK]},
     COMPLETIONS: {"prompt": "a"},
     MESSAGES: {"messages": [ASK]},
     RESPONSES: {"input": "a"},
-    EMBEDDINGS: {"input": "a"},
+    **{path: {"input": "a"} for path in POOLING},
 }
 
 
@@ -38,7 +38,7 @@ async def sent(engine, path, fields, identity=None, version="", adapters=("sql",
 @pytest.mark.parametrize(
     ("engine", "version", "honoured"),
     [
-        ("vllm", "0.32.0", set(BODIES)),
+        ("vllm", "0.32.0", set(BODIES) - {"/v2/embed"}),
         ("sglang", "1.0.1", {CHAT, COMPLETIONS, MESSAGES, RESPONSES}),
         ("sglang", "0.5.23", {CHAT, COMPLETIONS, RESPONSES}),
         ("sglang", "", {CHAT, COMPLETIONS, RESPONSES}),
@@ -100,7 +100,8 @@ async def test_sglang_gets_an_adapter_in_the_form_that_each_route_reads(fields):
         assert body["model"] == "m:sql" or body["lora_path"] == "sql"
     body, request = await sent("sglang", MESSAGES, fields)
     assert (body["model"], request.model) == ("m:sql", "sql")
-    assert (await sent("sglang", RESPONSES, fields))[0] == "adapter_unsupported"
+    for path in (RESPONSES, "/v1/score", "/v1/rerank", "/v1/classify"):
+        assert (await sent("sglang", path, fields))[0] == "adapter_unsupported"
 
 
 async def test_sglang_is_left_to_refuse_an_adapter_that_it_lacks_and_cannot_ignore_it():

@@ -25,6 +25,7 @@ _Reply = TypeVar("_Reply")
 _NEWEST: Release = (2**31,)
 _VERSION = re.compile(r"v?(\d+)\.(\d+)\.(\d+)", re.ASCII)
 
+IGNORES_SALT = "it ignores the salt, and would share its cache"
 NOT_STREAMED: Changes = {"stream": False, "stream_options": REMOVE}
 
 # These name a host that an engine would connect to, or another request's blocks.

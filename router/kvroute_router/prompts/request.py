@@ -12,6 +12,12 @@ COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
+COHERE_EMBED = "/v2/embed"
+POOLING = (
+    *(EMBEDDINGS, COHERE_EMBED, "/pooling", "/classify", "/v1/classify"),
+    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
+AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 MAX_BATCH = 16_384
 

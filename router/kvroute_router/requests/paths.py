@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from kvroute_router.prompts.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from kvroute_router.prompts.request import AUDIO, CHAT, COMPLETIONS, MESSAGES, POOLING, RESPONSES
 
 
 class Work(Enum):
@@ -18,11 +18,8 @@ class Work(Enum):
 
 _BY_WORK = {
     Work.GENERATE: (CHAT, COMPLETIONS, RESPONSES, MESSAGES),
-    Work.POOL: (
-        *(EMBEDDINGS, "/v2/embed", "/pooling", "/classify", "/v1/classify"),
-        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
-    ),
-    Work.TRANSCRIBE: ("/v1/audio/transcriptions", "/v1/audio/translations"),
+    Work.POOL: POOLING,
+    Work.TRANSCRIBE: AUDIO,
     Work.COUNT: (
         f"{MESSAGES}/count_tokens",
         *("/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"),
@@ -30,4 +27,4 @@ _BY_WORK = {
 }
 PATHS = {path: work for work, paths in _BY_WORK.items() for path in paths}
 # Their replies may be a bare list, plain text or subtitles.
-FREE_FORM_PATHS = frozenset((*_BY_WORK[Work.TRANSCRIBE], "/v1/rerank", "/classify"))
+FREE_FORM_PATHS = frozenset((*AUDIO, "/v1/rerank", "/classify"))

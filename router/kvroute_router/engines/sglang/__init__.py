@@ -8,13 +8,15 @@ from kvroute_common.engines import SGLANG
 from kvroute_router.base.bodies import REMOVE
 from kvroute_router.base.errors import ApiError
 from kvroute_router.engines import salts
-from kvroute_router.engines.dialect import Changes, Dialect, Edit, PrefillSide
+from kvroute_router.engines.dialect import IGNORES_SALT, Changes, Dialect, Edit, PrefillSide
 from kvroute_router.engines.sglang import messages, responses
 from kvroute_router.engines.sglang.chat import FIRST_STABLE, render, template_arguments
 from kvroute_router.prompts.chat import Json, Rendered
 from kvroute_router.prompts.model_files import HARMONY_MODEL, ModelFiles
-from kvroute_router.prompts.request import EMBEDDINGS, MESSAGES, RESPONSES
+from kvroute_router.prompts.request import AUDIO, EMBEDDINGS, MESSAGES, POOLING, RESPONSES
 from kvroute_router.prompts.template import ChatTemplate
+
+_WITHOUT_ADAPTERS = {RESPONSES, *POOLING, *AUDIO} - {EMBEDDINGS}
 
 
 class Sglang(Dialect):
@@ -73,7 +75,7 @@ class Sglang(Dialect):
         adapter = suffix or given or (named if is_adapter.get(named or "") else None)
         if not adapter:
             return named, {}
-        if path == RESPONSES:
+        if path in _WITHOUT_ADAPTERS:
             raise self.refusal("adapter", path, "it would answer with the base model")
         is_known = isinstance(adapter, str) and is_adapter.get(adapter)
         model = adapter if is_known and (base is None or base in is_adapter) else named
@@ -86,9 +88,8 @@ class Sglang(Dialect):
         return model, {} if given else {"lora_path": adapter}
 
     def salt_refusal(self, path: str, model_type: str) -> ApiError | None:
-        if path == EMBEDDINGS:
-            cause = "it ignores the salt, and would share its cache"
-            return self.refusal("cache_salt", path, cause)
+        if path in POOLING:
+            return self.refusal("cache_salt", path, IGNORES_SALT)
         if path == MESSAGES and not (self.is_release_known and self.release >= FIRST_STABLE):
             cause = "releases before 1.0.1 ignore the salt, and this one is not known to be later"
             return self.refusal("cache_salt", path, cause)

@@ -8,8 +8,10 @@ import msgspec
 from kvroute_common.engines import VLLM
 from kvroute_common.hashing import TOKEN_BYTES
 from kvroute_router.base.bodies import REMOVE
+from kvroute_router.base.errors import ApiError
 from kvroute_router.base.prompt import Prompt
 from kvroute_router.engines.dialect import (
+    IGNORES_SALT,
     NOT_STREAMED,
     Changes,
     Dialect,
@@ -21,7 +23,7 @@ from kvroute_router.engines.vllm import media_ids, messages, responses
 from kvroute_router.engines.vllm.chat import render, template_arguments
 from kvroute_router.prompts.chat import Json, Rendered, has_media
 from kvroute_router.prompts.model_files import HARMONY_MODEL, ModelFiles
-from kvroute_router.prompts.request import MESSAGES, RESPONSES, items_field
+from kvroute_router.prompts.request import COHERE_EMBED, MESSAGES, RESPONSES, items_field
 from kvroute_router.prompts.template import ChatTemplate
 
 
@@ -80,6 +82,9 @@ class Vllm(Dialect):
         if field != "prompt" and (items := media_ids.without_ids(body.get(field))):
             edit.changes[field] = items
         return edit
+
+    def salt_refusal(self, path: str, model_type: str) -> ApiError | None:
+        return self.refusal("cache_salt", path, IGNORES_SALT) if path == COHERE_EMBED else None
 
     def follows_rank(self, path: str) -> bool:
         return path != RESPONSES or self.release >= (0, 33)
