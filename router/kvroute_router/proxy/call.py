@@ -12,8 +12,8 @@ from kvroute_router.base.metrics import Outcome
 from kvroute_router.base.uploads import Upload
 from kvroute_router.engines import dialect_of
 from kvroute_router.proxy.continuation import Transcript
-from kvroute_router.proxy.downstream import JSON_LINE, Response
-from kvroute_router.proxy.headers import worker_line
+from kvroute_router.proxy.headers import JSON_LINE, worker_line
+from kvroute_router.proxy.response import Response
 from kvroute_router.proxy.upstream.connections import Origin
 from kvroute_router.requests.apis import StreamState, api_of, engine_error
 from kvroute_router.requests.director import Elsewhere

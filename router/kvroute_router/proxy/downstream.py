@@ -1,42 +1,29 @@
-"""The client's side. aiohttp parses requests; replies are written straight to the socket."""
+"""Clients' connections: their deadlines and their number. aiohttp parses the requests."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from http import HTTPStatus
 from typing import Any, cast
 
-from aiohttp import HttpVersion11, web
+from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from kvroute_router.base.errors import ApiError
 from kvroute_router.base.limits import CLIENT_KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, MAX_HEADERS
 from kvroute_router.base.metrics import Metrics
+from kvroute_router.proxy.headers import error_lines, status_line
 from kvroute_router.proxy.settings import ProxySettings
-from kvroute_router.requests.apis import api_of
 
 log = logging.getLogger(__name__)
 
 REFUSED_LINGER_SECONDS = 1.0
-JSON_LINE = b"content-type: application/json\r\n"
-_STATUS_LINES = {
-    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
-}
-
-
-def _status_line(status: int) -> bytes:
-    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-
-
-def _error_lines(error: ApiError) -> bytes:
-    return JSON_LINE + "".join(f"{k}: {v}\r\n" for k, v in error.headers.items()).encode()
 
 
 def _last_reply(error: ApiError) -> bytes:
     body = error.body
     framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
-    return _status_line(error.status) + _error_lines(error) + framing + body
+    return status_line(error.status) + error_lines(error) + framing + body
 
 
 class ClientConnection(web.RequestHandler):
@@ -151,7 +138,7 @@ class ClientConnection(web.RequestHandler):
             self.refuse(ApiError(431, "headers_too_large", f"The limits are {limits}."))
         else:
             self.refuse(ApiError(400, "invalid_http", "The request is not valid HTTP/1.x."))
-        return _SENT_AND_CLOSING
+        return SENT_AND_CLOSING
 
 
 class Listener(web.Server):
@@ -216,73 +203,5 @@ class _Sent(web.StreamResponse):
         pass
 
 
-_SENT = _Sent(keep_alive=True)
-_SENT_AND_CLOSING = _Sent(keep_alive=False)
-
-
-class Response:
-    """The reply to one request: either `send_whole`, or `begin` and then `send`."""
-
-    def __init__(self, request: web.BaseRequest, request_id: str, more_lines: bytes = b"") -> None:
-        assert isinstance(request.protocol, ClientConnection)
-        self.connection = request.protocol
-        self.status = 0
-        self.ended = False
-        self._socket = self.connection.socket
-        self._request = request
-        self._own_lines = b"x-request-id: %b\r\n%b" % (request_id.encode(), more_lines)
-        self._chunked = request.version == HttpVersion11
-        self._keep_alive = self._chunked and request.keep_alive
-        self._head = b""
-
-    def send_whole(self, status: int, header_lines: bytes, body: bytes) -> None:
-        self._set_head(status, header_lines, b"content-length: %d\r\n" % len(body))
-        self._chunked = False
-        self.send(b"" if self._request.method == "HEAD" else body, last=True)
-
-    def send_error(self, error: ApiError) -> None:
-        body = api_of(self._request.rel_url.raw_path).error_body(error)
-        self.send_whole(error.status, _error_lines(error), body)
-
-    def show_life(self) -> None:
-        """Sends what the client of a stream counts as life, and takes for no part of the answer."""
-        self.send(api_of(self._request.rel_url.raw_path).sign_of_life(self._request.headers))
-
-    def begin(self, status: int, header_lines: bytes) -> None:
-        """The head goes out with the first `send`, in one write."""
-        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
-        self._set_head(status, header_lines, framing)
-
-    def send(self, data: bytes, last: bool = False) -> None:
-        if self._chunked and data:
-            data = b"%x\r\n%b\r\n" % (len(data), data)
-        if last:
-            self.ended = True
-            if self._chunked:
-                data += b"0\r\n\r\n"
-        if self._head:
-            data, self._head = self._head + data, b""
-        if not self._socket.is_closing():
-            self._socket.write(data)
-
-    def send_framed(self, chunk: bytes) -> None:
-        """`send` for the middle of a reply, of one whole HTTP chunk."""
-        if not self._socket.is_closing():
-            self._socket.write(chunk if self._chunked else chunk.partition(b"\r\n")[2][:-2])
-
-    def close(self) -> web.StreamResponse:
-        """What the handler returns. A reply that did not end is cut off, for the client to see."""
-        if not self.ended:
-            self._socket.abort()
-        if self._keep_alive and self.ended:
-            self.connection.end_answer()
-            return _SENT
-        return _SENT_AND_CLOSING
-
-    def _set_head(self, status: int, header_lines: bytes, framing: bytes) -> None:
-        self.status = status
-        self.connection.awaits_status = False
-        if self.connection.listener.draining or not self._request.content.is_eof():
-            self._keep_alive = False
-        end = b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n"
-        self._head = b"".join((_status_line(status), header_lines, self._own_lines, framing, end))
+SENT = _Sent(keep_alive=True)
+SENT_AND_CLOSING = _Sent(keep_alive=False)

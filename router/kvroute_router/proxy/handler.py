@@ -21,8 +21,8 @@ from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.continuation import Transcript, can_continue
 from kvroute_router.proxy.cors import Cors
 from kvroute_router.proxy.credentials import Credentials
-from kvroute_router.proxy.downstream import JSON_LINE, Response
 from kvroute_router.proxy.forwarder import Forwarder
+from kvroute_router.proxy.response import Response
 from kvroute_router.proxy.upstream.exchange import Upstreams
 from kvroute_router.requests.director import Director
 from kvroute_router.requests.keys import Identity, claimed_identity
@@ -119,7 +119,7 @@ class Handler:
             if call.path.startswith(MODELS):
                 name = request.path[len(MODELS) + 1 :]
                 listing = describe_models(self._director.table, name, identity)
-                call.response.send_whole(200, JSON_LINE, msgspec.json.encode(listing))
+                call.response.send_whole(200, headers.JSON_LINE, msgspec.json.encode(listing))
                 call.outcome = Outcome.OK
                 return None
             return await self._prepare(request, call, identity)
@@ -163,7 +163,11 @@ class Handler:
         """For load balancers and for browsers' preflights, which have no key to send."""
         if call.path in HEALTH_PATHS and call.method in ("GET", "HEAD"):
             is_ready = self._is_ready() and not call.response.connection.listener.draining
-            return 200 if is_ready else 503, JSON_LINE, msgspec.json.encode({"ready": is_ready})
+            return (
+                200 if is_ready else 503,
+                headers.JSON_LINE,
+                msgspec.json.encode({"ready": is_ready}),
+            )
         if call.method == "OPTIONS" and self._cors is not None:
             if lines := self._cors.preflight_lines(request.headers):
                 return 200, lines, b""

@@ -4,7 +4,9 @@ import random
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from http import HTTPStatus
 
+from kvroute_router.base.errors import ApiError
 from kvroute_router.requests.routes import KEY_HEADERS, WITHHELD_HEADERS, worker_header
 
 # These describe one connection, or are written anew for the next.
@@ -19,8 +21,20 @@ NOT_TO_CLIENT = _NEVER_COPIED | frozenset(
 )
 NOT_TO_ENGINE = _NEVER_COPIED | {b"host", b"expect", *map(str.encode, WITHHELD_HEADERS)}
 CREDENTIALS = frozenset(map(str.encode, KEY_HEADERS))
+JSON_LINE = b"content-type: application/json\r\n"
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
 
 _is_plain_id = re.compile(r"[\w.:=+/@;-]{1,128}", re.ASCII).fullmatch
+
+
+def status_line(status: int) -> bytes:
+    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+
+
+def error_lines(error: ApiError) -> bytes:
+    return JSON_LINE + "".join(f"{k}: {v}\r\n" for k, v in error.headers.items()).encode()
 
 
 def copy(headers: Iterable[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> bytes:

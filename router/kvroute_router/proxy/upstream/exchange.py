@@ -16,12 +16,8 @@ from kvroute_router.base.limits import MAX_EVENT_BYTES
 from kvroute_router.proxy.call import Call
 from kvroute_router.proxy.headers import NOT_TO_CLIENT, copy, worker_line
 from kvroute_router.proxy.settings import ProxySettings
-from kvroute_router.proxy.upstream.connections import (
-    ConnectionPool,
-    EngineConnection,
-    Headers,
-    StaleConnection,
-)
+from kvroute_router.proxy.upstream.connection_pool import ConnectionPool
+from kvroute_router.proxy.upstream.connections import EngineConnection, Headers, StaleConnection
 from kvroute_router.requests import replies
 from kvroute_router.routing.lease import Lease
 from kvroute_router.routing.routed import RoutedRequest

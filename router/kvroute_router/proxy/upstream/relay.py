@@ -5,8 +5,7 @@ import time
 from kvroute_router.base.errors import EngineError, EngineFailure, EngineGarbled
 from kvroute_router.base.limits import MAX_EVENT_BYTES, MAX_HELD_REPLY_BYTES
 from kvroute_router.proxy.call import Call
-from kvroute_router.proxy.downstream import JSON_LINE
-from kvroute_router.proxy.headers import worker_line
+from kvroute_router.proxy.headers import JSON_LINE, worker_line
 from kvroute_router.proxy.upstream.connections import Headers
 from kvroute_router.proxy.upstream.exchange import Exchange, Upstreams
 from kvroute_router.requests import replies, sse
