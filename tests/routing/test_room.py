@@ -133,6 +133,17 @@ def test_a_small_request_passes_large_ones_and_an_equal_one_does_not():
     assert (first.lease, second.lease) == (None, None)
 
 
+@pytest.mark.parametrize("left_out", [set(), {"w0"}], ids=["any worker", "one worker"])
+def test_what_is_small_does_not_depend_on_how_many_workers_could_serve_it(left_out):
+    pool = Crowded()
+
+    def is_priced(length):
+        request = pool.request(tokens(length, next(_seeds)), failed_workers=left_out)
+        return pool.core.preview(request, pool.now).main.eligible is not None
+
+    assert (is_priced(2000), is_priced(2100)) == (False, True)
+
+
 def test_the_first_in_line_goes_in_the_end_although_the_caches_stay_busy():
     pool = Crowded()
     cold = pool.cold()

@@ -83,8 +83,7 @@ class Room(Saturation):
 
     def eligible(self, candidates: Candidates) -> Mask | None:
         per_token, prompt_tokens = self._latency.seconds_per_token, candidates.prompt_tokens
-        cache_tokens = self._use.capacity_tokens / len(candidates)
-        small = min(self.small_seconds / per_token, self.small_share * cache_tokens)
+        small = min(self.small_seconds / per_token, self.small_share * self._use.mean_cache_tokens)
         if prompt_tokens <= small or self._use.return_chance < CONVERSATIONAL_CHANCE:
             return None
         uncached = candidates.uncached_tokens

@@ -69,6 +69,7 @@ class CacheUse:
         self._surveyed_at: float | None = None
         self._unpriced_marks = 0
         self.capacity_tokens = 0
+        self.mean_cache_tokens = 0.0
         # That a block of a request is one that an earlier request had.
         self.return_chance = 0.0
         # That it will be used again. Unlike the last, it is not lowered by a wave of newcomers.
@@ -179,6 +180,7 @@ class CacheUse:
             values[loads.REPORTED_FILL, target.slot] = min(1, held / capacity) if capacity else 0
         sizes = [(cache_blocks(each), each.worker.block_size) for each in self.prefilling_targets()]
         self.capacity_tokens = sum(count * block_size for count, block_size in sizes)
+        self.mean_cache_tokens = self.capacity_tokens / max(1, len(sizes))
         if blocks := sum(count for count, _ in sizes):
             self._pool.resize(blocks)
         seconds = 0.0 if self._surveyed_at is None else now - self._surveyed_at
