@@ -82,8 +82,9 @@ def _invitation(router: Router, is_serving: bool) -> str:
     if not is_serving:
         return f"\nWithout --exit a real router goes on serving, and answers:\n\n{curl}"
     return (
-        f"\nA real router is now serving {headline.WORKERS} small simulated engines, which"
-        f" {AGENTS.users} agents keep busy. Try it:\n\n{curl}\n\n"
+        f"\nA real router is now serving {headline.WORKERS} small simulated engines."
+        f" {AGENTS.users} agents use it,\nat 1/{SCALE_DOWN} of full size and with shorter"
+        f" pauses. Try it:\n\n{curl}\n\n"
         f"Its dashboard is at {router.admin_url}/ and Ctrl-C stops it."
     )
 
