@@ -182,8 +182,8 @@ def command(
     if ttft_target_ms and (options["autoscale"] or len(pools) > 1 or pools[0].prefill_workers):
         raise UserError("--ttft-target-ms needs a single count in --workers, and no --autoscale")
     if not logging.getLogger().isEnabledFor(logging.DEBUG):
-        # Simulated workers come and go by the hundred.
-        logging.getLogger("kvroute_router").setLevel(logging.WARNING)
+        # Simulated workers come and go by the hundred, and a sweep tries pools that are too small.
+        logging.getLogger("kvroute_router").setLevel(logging.ERROR)
 
     sweep = Sweep(*_prepare(chosen_trace(sources, options, bool(users)), options))
     seconds = options["seconds"] or DEFAULT_SECONDS

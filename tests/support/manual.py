@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # What a reader's clone has, and the commands refer to.
 CLONE = ("LICENSE", "charts", "crds", "examples")
-STEP_SECONDS = 300
+STEP_SECONDS = 240
 
 _FENCE = re.compile(r"^ *```(\w+) ?(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _NUMBER = r"\d+(?:[.,]\d+)*"

@@ -56,7 +56,7 @@ def labelled(results: Mapping[Point, Summary], name_pools: bool) -> dict[str, Su
     many_speeds = len({point.speed for point in results}) > 1
     return {
         point.policy
-        + (f", {point.pool} workers" if name_pools else "")
+        + (f", {point.pool} worker{'s' * (point.pool != Pool(1))}" if name_pools else "")
         + (f", {point.speed:g}x" if many_speeds else "")
         + (f", {point.crowd.users} users" if point.crowd else ""): summary
         for point, summary in results.items()
