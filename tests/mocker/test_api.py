@@ -197,6 +197,13 @@ async def test_messages_answer_as_chat_does_in_anthropics_shape(start):
     assert refused["type"] == "error"
 
 
+async def test_an_agents_huge_limit_on_messages_is_only_a_ceiling(start):
+    mocker = await start()
+    whole = await mocker.post("/v1/messages", model="mock", messages=user("hi"), max_tokens=32_000)
+    assert whole["stop_reason"] == "end_turn"
+    assert whole["usage"]["output_tokens"] < 1000
+
+
 async def test_messages_call_a_demanded_tool(start):
     tools = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
     reply = await (await start()).post(

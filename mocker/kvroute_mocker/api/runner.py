@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from kvroute_common.hashing import TOKEN_BYTES, pack_tokens
 from kvroute_mocker.adapters import Adapter
-from kvroute_mocker.api.call import COMPLETIONS, EMBEDDINGS, Call
+from kvroute_mocker.api.call import COMPLETIONS, EMBEDDINGS, MESSAGES, Call
 from kvroute_mocker.core import Handoff
 from kvroute_mocker.dialects.base import Dialect, Export
 from kvroute_mocker.errors import ApiError
@@ -18,6 +18,8 @@ from kvroute_router.engines import dialect_of
 from kvroute_router.prompts import PromptEncoder
 
 COMPLETIONS_DEFAULT_TOKENS = 16
+# Anthropic's API demands a limit, so an agent sends a huge one that it does not mean to reach.
+MESSAGES_MEANT_TOKENS = 4096
 # Answers are written whole, on the event loop, before they are scheduled.
 MAX_CALL_SEQUENCES = 2048
 MAX_CALL_OUTPUT_TOKENS = 2**20
@@ -153,7 +155,8 @@ class Runner:
             return self._writer.write_arguments(prompt, choice, call.tool.schema).cut(limit)
         if asked is None and call.path == COMPLETIONS:
             limit = asked = min(limit, COMPLETIONS_DEFAULT_TOKENS)
-        may_end = asked is None and not options.ignore_eos
+        is_open = asked is None or (call.path == MESSAGES and asked > MESSAGES_MEANT_TOKENS)
+        may_end = is_open and not options.ignore_eos
         return self._writer.write(prompt, choice, limit, may_end).until(options.stop_strings)
 
     def _room_for_output(self, prompt_tokens: int, asked: int | None) -> int:
