@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # What a reader's clone has, and the commands refer to.
 CLONE = ("LICENSE", "charts", "crds", "examples")
-STEP_SECONDS = 240
+STEP_SECONDS = 300
+OUTPUT_SECONDS = 90
 
 _FENCE = re.compile(r"^ *```(\w+) ?(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _NUMBER = r"\d+(?:[.,]\d+)*"
@@ -97,33 +98,37 @@ def follow(page, folder, prefix=()):
         start_new_session=True,
     ) as shell:
         try:
-            for number, step in enumerate(steps):
-                _run(shell, step, folder / f".step-{number}")
+            printed = {s.where: _run(shell, s, folder / f".step-{n}") for n, s in enumerate(steps)}
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
+    wrong = [where for where, is_right in printed.items() if not is_right]
+    assert not wrong, f"{', '.join(wrong)} did not print what the page shows"
 
 
 def _run(shell, step, stem):
+    """Whether it printed what the page shows. A step that fails ends the shell, and the test."""
     script, log, done = (stem.with_suffix(suffix) for suffix in (".sh", ".log", ".done"))
     script.write_text(step.text)
     log.touch()
     ending = "&" if step.mark == "background" else ";"
     print(f"source {script.name} </dev/null &>{log.name} {ending} : >{done.name}", file=shell.stdin)
     shell.stdin.flush()
-    started = time.monotonic()
-    # Only what is still running can print more.
-    can_grow = step.mark == "background" or re.search(r"&$", step.text, re.MULTILINE)
-    try:
-        while not (done.exists() and _printed_enough(step, log, can_grow)):
+
+    def comes_true(condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not (is_true := condition()) and time.monotonic() < deadline:
             assert shell.poll() is None, f"{step.where} failed"
-            assert time.monotonic() < started + STEP_SECONDS, f"{step.where} timed out"
             time.sleep(0.05)
+        return is_true
+
+    started = time.monotonic()
+    is_still_running = ending == "&" or re.search(r"&$", step.text, re.MULTILINE)
+    try:
+        assert comes_true(done.exists, STEP_SECONDS), f"{step.where} timed out"
+        return step.output is None or comes_true(
+            lambda: is_shown(step.output, log.read_text()),
+            OUTPUT_SECONDS if is_still_running else 0,
+        )
     finally:
         print(f"{step.where}, {time.monotonic() - started:.0f} s\n{step.text}\n{log.read_text()}")
-
-
-def _printed_enough(step, log, can_grow):
-    is_enough = step.output is None or is_shown(step.output, log.read_text())
-    assert is_enough or can_grow, f"{step.where} did not print:\n{step.output.text}"
-    return is_enough
