@@ -27,13 +27,8 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Install the programs that the tests run
-        run: |
-          sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends nats-server prometheus
-      - name: Let the manual's commands have a network of their own
-        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make ${{ matrix.targets }}
+      # As root, make installs the programs that the tests run, and can give them a private network.
+      - run: sudo --preserve-env env "PATH=$PATH" make ${{ matrix.targets }}
 
   kind:
     runs-on: ubuntu-24.04
