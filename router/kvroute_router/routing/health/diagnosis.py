@@ -105,6 +105,11 @@ def _diagnose_workers(workers: list[Worker], now: float) -> RoutingHealth | None
         ),
         (
             "EventsOff",
+            "No usable KV events come from {}.",
+            lambda worker: not worker.info.has_events and worker.info.problem,
+        ),
+        (
+            "EventsOff",
             "No usable KV events come from {}. They must be on in the engine, and its sidecar"
             " needs --events or --events-bind.",
             lambda worker: not worker.info.has_events,
