@@ -25,6 +25,7 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
 _PIECE_BYTES = 1 << 20
+_FEW_CONTAINERS = 8
 # A smaller body cannot take 100 MiB, and is far quicker to measure once it is decoded.
 _MEASURED_FIRST_BYTES = 1_500_000
 _VAST_TEXT_BYTES = 4 * MAX_TOKENIZED_CHARS
@@ -42,17 +43,25 @@ def decode(raw: bytes) -> dict[str, Any]:
             _check_shape(raw)
         cause = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {cause}.") from None
-    if not is_large and not _is_plainly_small(body, len(raw)):
+    if not (is_large or _has_few_containers(raw) or _is_plainly_small(body)):
         _check_shape(raw)
     if not isinstance(body, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     return body
 
 
-def _is_plainly_small(document: object, size_bytes: int) -> bool:
+def _has_few_containers(raw: bytes) -> bool:
+    """This spares a walk over a prompt's token ids. `find` is far quicker than `count`."""
+    found = 0
+    for bracket in b"[{":
+        at = -1
+        while found <= _FEW_CONTAINERS and (at := raw.find(bracket, at + 1)) >= 0:
+            found += 1
+    return found <= _FEW_CONTAINERS
+
+
+def _is_plainly_small(document: object) -> bool:
     """Walks it a level at a time. `get_referents` lists what lists and dicts hold, in C."""
-    if size_bytes <= 2 * MAX_JSON_DEPTH:
-        return True
     level, values = [document], 1
     for _ in range(MAX_JSON_DEPTH):
         if not (level := gc.get_referents(*level)):

@@ -29,10 +29,10 @@ IGNORES_SALT = "it ignores the salt, and would share its cache"
 NOT_STREAMED: Changes = {"stream": False, "stream_options": REMOVE}
 
 # These name a host that an engine would connect to, or another request's blocks.
-_TRANSFER_FIELDS = (
+_TRANSFER_FIELDS = {
     *("kv_transfer_params", "ec_transfer_params", "disaggregated_params"),
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank"),
-)
+}
 
 
 class Edit(NamedTuple):
@@ -121,9 +121,8 @@ def refuse_client_transfers(body: Json) -> None:
     # vLLM copies its extra arguments to where a connector looks for transfer parameters.
     extra = body.get("vllm_xargs")
     for fields in (body, extra) if isinstance(extra, dict) else (body,):
-        for name in _TRANSFER_FIELDS:
-            value = fields.get(name)
-            if value is None:
+        for name in sorted(_TRANSFER_FIELDS.intersection(fields)):
+            if (value := fields[name]) is None:
                 continue
             may_hold_ids = name == "kv_transfer_params" and fields is body
             if may_hold_ids and isinstance(value, dict) and value.keys() <= {"prompt_token_ids"}:

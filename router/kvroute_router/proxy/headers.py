@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -37,16 +37,16 @@ def error_lines(error: ApiError) -> bytes:
     return JSON_LINE + "".join(f"{k}: {v}\r\n" for k, v in error.headers.items()).encode()
 
 
-def copy(headers: Iterable[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> bytes:
+def copy(headers: Sequence[tuple[bytes, bytes]], left_out: frozenset[bytes]) -> bytes:
     """Both HTTP parsers have already refused line breaks in names and values."""
-    lines: list[tuple[bytes, bytes]] = []
-    for name, value in headers:
-        lowered = name.lower()
-        if lowered not in left_out:
-            lines.append((lowered, b"%b: %b\r\n" % (name, value)))
-        elif lowered == b"connection":
-            left_out = left_out.union(value.lower().replace(b",", b" ").split())
-    return b"".join([line for name, line in lines if name not in left_out])
+    lines, named = b"", list[bytes]()
+    for header in headers:
+        if (name := header[0].lower()) not in left_out:
+            lines += b"%b: %b\r\n" % header
+        elif name == b"connection":
+            named += header[1].lower().replace(b",", b" ").split()
+    # Those that `connection` names are for this connection alone.
+    return lines if left_out.issuperset(named) else copy(headers, left_out.union(named))
 
 
 def request_id(offered: str | None) -> str:

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVarTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from kvroute_router.routing.policies import DecodePolicy, KvPolicy, LeastLoadedP
 from kvroute_router.routing.request import RouteRequest
 from kvroute_router.workers.candidate_set import CandidateSet
 from kvroute_router.workers.groups import Duty
-from kvroute_router.workers.worker import Target
 
 if TYPE_CHECKING:
     from kvroute_router.routing.core import RoutingCore
@@ -31,45 +29,36 @@ _BY_LOAD = LeastLoadedPolicy()
 _FOR_DECODE = DecodePolicy()
 
 
-@dataclass(slots=True)
 class Choice:
-    candidates: Candidates
-    policy: Policy
-    position: int
-    # cost, load, scoring_failed, session or response.
-    reason: str
-    # The candidates that have room for the request; None if all do.
-    eligible: Mask | None = None
+    """`reason` is cost, load, scoring_failed, session or response.
 
-    @property
-    def has_room(self) -> bool:
-        return self.eligible is None or bool(self.eligible[self.position])
+    `eligible` marks the candidates that have room for the request; None means all.
+    """
 
-    @property
-    def target(self) -> Target:
-        return self.candidates.group.targets[self.position]
-
-    @property
-    def cached_tokens(self) -> int:
-        return int(self.candidates.cached_tokens[self.position])
-
-    @property
-    def reusable_tokens(self) -> int:
-        return int(self.candidates.reusable_tokens[self.position])
-
-    @property
-    def hashes(self) -> bytes:
-        group, request = self.candidates.group, self.candidates.request
-        return request.hashes(self.target.worker.block_size, group.adapter)
+    def __init__(
+        self,
+        candidates: Candidates,
+        policy: Policy,
+        position: int,
+        reason: str,
+        eligible: Mask | None = None,
+    ) -> None:
+        self.candidates, self.policy, self.position = candidates, policy, position
+        self.reason, self.eligible = reason, eligible
+        self.has_room = eligible is None or bool(eligible[position])
+        group = candidates.group
+        self.target = group.targets[position]
+        self.cached_tokens = int(candidates.cached_tokens[position])
+        self.reusable_tokens = int(candidates.reusable_tokens[position])
+        self.hashes = candidates.request.hashes(self.target.worker.block_size, group.adapter)
 
     @property
     def unique_hit_tokens(self) -> float:
         """How much of its hit no other candidate could have served."""
-        cached = self.candidates.cached_tokens
-        if not cached[self.position]:
+        if not self.cached_tokens:
             return 0.0
-        runner_up = np.partition(cached, -2)[-2] if len(cached) > 1 else 0.0
-        return max(0.0, float(cached[self.position] - runner_up))
+        others: list[float] = self.candidates.cached_tokens.tolist()
+        return max(0.0, others.pop(self.position) - max(others, default=0.0))
 
 
 class Plan(NamedTuple):
@@ -180,6 +169,8 @@ class Chooser:
     def _follow_bindings(self, choice: Choice, now: float) -> Choice:
         candidates, core = choice.candidates, self._core
         request = candidates.request
+        if request.session_id is None and request.previous_response_id is None:
+            return choice
         for name, bindings, reason in (
             (request.previous_response_id, core.responses, "response"),
             (request.session_id, core.sessions, "session"),

@@ -16,9 +16,8 @@ def without_ids(items: Any) -> list[Any] | None:
         return None
     cleaned = None
     for number, item in enumerate(items):
-        for field in ("content", "output"):
-            parts = item.get(field) if type(item) is dict else None
-            if type(parts) is list and any(map(_has_id, parts)):
+        for field in ("content", "output") if type(item) is dict else ():
+            if type(parts := item.get(field)) is list and any(map(_has_id, parts)):
                 cleaned = cleaned or list(items)
                 kept = [
                     {k: v for k, v in part.items() if k != "uuid"} if _has_id(part) else part

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kvroute_common.wire import HASH_BYTES
@@ -18,10 +18,10 @@ class PendingBlocks:
     end: int
     hashes: bytes
     stride: int = 1
+    last_hash: bytes = field(init=False)
 
-    @property
-    def last_hash(self) -> bytes:
-        return self.hashes[-HASH_BYTES:]
+    def __post_init__(self) -> None:
+        self.last_hash = self.hashes[-HASH_BYTES:]
 
     def sampled(self, most: int) -> "PendingBlocks":
         """A small copy for other routers, which underestimates a match by less than a stride."""
