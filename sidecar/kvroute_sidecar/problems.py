@@ -58,7 +58,7 @@ def not_published(config: SidecarConfig, facts: EngineFacts, rank: int, ranks: i
         replay_port = port + ranks
         moved = f", and set --replay-port, or existing.replayPort, to {replay_port}"
     return (
-        f"nothing answers at {config.events_of(rank)}, so requests go by history. For exact "
+        f"nothing answers at {config.events_of(rank)}, so its cache is guessed at. For exact "
         f"routing, open that port and start {facts.title} with "
         f"{facts.events_flag(port, replay_port)}{moved}. Those events carry prompts across the "
         "network in clear"

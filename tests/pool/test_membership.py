@@ -21,6 +21,13 @@ def listed_pool(*hosts):
     return pool
 
 
+def test_a_listed_pod_has_a_moment_before_its_sidecar_is_missed():
+    pool = listed_pool("10.0.0.1")
+    probe(pool, "10.0.0.1:8000", "ready")
+    assert diagnose(pool.core, "unknown", True, pool.now + 2).ok
+    assert diagnose(pool.core, "unknown", True, pool.now + 4).reason == "SidecarSilent"
+
+
 def test_a_dead_sidecar_leaves_its_engine_in_service_and_history_fills_in():
     pool = Pool(1)
     pool["w0"].store(PROMPT[:32])

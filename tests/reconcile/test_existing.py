@@ -54,6 +54,15 @@ def test_the_status_counts_what_the_routers_found(states, reason, ready):
     assert (status.condition("Ready").reason, status.ready_replicas) == (reason, ready)
 
 
+def test_routing_is_not_called_exact_before_any_engine_has_been_listened_to():
+    status, found = Status(), []
+    for states in ((), ("ready",), ("ready",)):
+        cluster = serving(*states)
+        status = report(cluster.seen, cluster.plan, status, 1, "now")
+        found.append(status.condition("CacheRouting").status)
+    assert found == ["Unknown", "Unknown", "True"]
+
+
 def test_a_new_operator_keeps_the_status_until_it_has_asked_the_routers():
     cluster = serving("ready")
     status = report(cluster.seen, cluster.plan, Status(), 1, "now")

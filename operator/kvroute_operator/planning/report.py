@@ -52,8 +52,14 @@ def _awaited(seen: Observed) -> list[Part]:
 
 
 def _counts(seen: Observed, parts: Sequence[Part]) -> str:
-    progress = {part: seen.progress(part) for part in parts}
-    return ", ".join(f"{p.ready} of {p.desired} {part} pods ready" for part, p in progress.items())
+    def count(part: Part) -> str:
+        if part == "worker" and seen.model.spec.existing:
+            return "waiting for the routers to find your engines"
+        pods = seen.progress(part)
+        updated = f" and {pods.updated} updated" if pods.has_old_pods else ""
+        return f"{pods.ready} of {pods.desired} {part} pods ready{updated}"
+
+    return ", ".join(map(count, parts))
 
 
 def _routers_know_workers(seen: Observed) -> bool:
@@ -127,13 +133,17 @@ def _rollout_conditions(rolled_out: Condition, is_blocked: bool = False) -> list
     return [rolled_out, *summaries]
 
 
-def _cache_routing(seen: Observed, was: Condition | None) -> Condition:
+def _cache_routing(seen: Observed, old: Status) -> Condition:
+    was, ready = old.condition("CacheRouting"), old.condition("Ready")
     if was and not seen.all_routers_asked:
         return was
     healths = sorted((router.cache_routing for router in seen.routers), key=lambda each: each.ok)
     if not healths:
         return Condition("CacheRouting", "Unknown", "NoReport", "no router has answered")
     worst = healths[0]
+    # Nothing says that a user's own engines publish events, until they have been listened to.
+    if worst.ok and seen.model.spec.existing and not (ready and ready.status == "True"):
+        return Condition("CacheRouting", "Unknown", "NoReport", "no engine has been checked yet")
     message = worst.message or "requests are routed by what the engines report"
     return Condition("CacheRouting", "True" if worst.ok else "False", worst.reason, message)
 
@@ -226,7 +236,7 @@ def report(seen: Observed, plan: Plan, old: Status, generation: int, time: str) 
     conditions = [
         _ready(seen, old.condition("Ready")),
         *_rollout_conditions(_rolled_out(seen, plan)),
-        _cache_routing(seen, old.condition("CacheRouting")),
+        _cache_routing(seen, old),
         *_cache_room(seen),
         *shared,
     ]

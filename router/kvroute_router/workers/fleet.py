@@ -118,7 +118,8 @@ class Fleet:
         known_urls = {worker.url for worker in self.workers.values()}
         for info in self.listing.stand_ins(now):
             if info.url not in known_urls and self._target_count < MAX_TARGETS:
-                worker = self.workers[info.worker] = Worker(info, "unhealthy", down_since=now)
+                worker = Worker(info, "unhealthy", listed_at=now, down_since=now)
+                self.workers[info.worker] = worker
                 self._add_target(worker, 0)
 
     def needing_probes(self) -> list[Worker]:

@@ -24,6 +24,8 @@ class Worker:
     heard_at: float | None = None
     # No heartbeat lately, so the router checks its health and guesses at changes to its cache.
     is_silent: bool = True
+    # When DNS named it, if that came before any heartbeat.
+    listed_at: float = float("-inf")
     down_since: float | None = None
     failed_probes: int = 0
     # A worker that has joined at the same address since this one was last heard.

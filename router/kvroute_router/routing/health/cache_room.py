@@ -18,6 +18,8 @@ COMFORTABLE_WORKING_SET = 0.9
 IDLE_SHARE = 1 / 4
 # A new worker gets its part of the traffic sooner than this.
 UNBALANCED_SECONDS = 20.0
+# Engines do not say how large a token is. In an 8B model it is 128 KiB.
+TOKENS_PER_GIB = 8192
 
 
 class CacheRoom:
@@ -55,8 +57,10 @@ class CacheRoom:
             False,
             "Outgrown",
             f"Active conversations need {working_set:.1f} times the cache, so turns wait or are"
-            f" computed again. Grow from {workers} to {math.ceil(growth * workers)} workers, or"
-            f" give each a host cache (worker.hostCache) for {rounded:,.0f} tokens.",
+            f" computed again. For room to spare, grow from {workers} to"
+            f" {math.ceil(growth * workers)} workers, or give each a host cache (worker.hostCache)"
+            f" for {rounded:,.0f} tokens, which is about {math.ceil(rounded / TOKENS_PER_GIB)}Gi"
+            " for an 8B model.",
         )
 
     def _unbalanced(self, targets: list[Target], now: float) -> RoutingHealth | None:

@@ -6,6 +6,7 @@ from kvroute_common.status import RoutingHealth
 from kvroute_router.base.names import listed
 from kvroute_router.base.prompt import Diagnosis
 from kvroute_router.routing.core import RoutingCore
+from kvroute_router.workers.fleet import SILENT_AFTER_SECONDS
 from kvroute_router.workers.worker import UNCONFIRMED_LIMIT, Worker
 
 # A snapshot normally takes milliseconds.
@@ -84,7 +85,9 @@ def diagnose(
     if not is_bus_connected and any(worker.is_silent for worker in workers):
         message = "The router cannot reach NATS, and routes on what it last knew and its history."
         return RoutingHealth(False, "BusDown", message)
-    if health := _diagnose_workers(workers, now):
+    # DNS lists a pod a moment before its sidecar speaks, and a moment after it has left.
+    settled = [w for w in workers if not w.is_silent or now - w.listed_at > SILENT_AFTER_SECONDS]
+    if health := _diagnose_workers(settled, now):
         return health
     if "cached_tokens" in failing:
         return RoutingHealth(
@@ -142,9 +145,8 @@ def _diagnose_workers(workers: list[Worker], now: float) -> RoutingHealth | None
     for reason, message, applies in causes:
         if affected := [worker for worker in workers if applies(worker)]:
             said = "" if affected[0].is_silent else affected[0].info.problem
-            return RoutingHealth(
-                False, reason, f"{message.format(_names(affected))} {said}".strip()
-            )
+            text = message.format(_names(affected))
+            return RoutingHealth(False, reason, f"{text[:-1]}: {said}" if said else text)
     return None
 
 
