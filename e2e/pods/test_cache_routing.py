@@ -77,17 +77,17 @@ def test_engine_and_router_take_their_tokenizer_from_the_volume(client, model):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("engine_args", "router_args", "cause"),
     [
-        (["--events", "tcp://127.0.0.1:5990", "--replay", "tcp://127.0.0.1:5991"], "EventsStopped"),
-        (["--tokenizer", "builtin"], "TokenizerMismatch"),
+        (["--events=tcp://127.0.0.1:5990", "--replay=tcp://127.0.0.1:5991"], [], "EventsStopped"),
+        ([], ["--tokenizer", "builtin"], "TokenizerMismatch"),
     ],
     ids=["no-events", "wrong-tokenizer"],
 )
 def test_routing_by_guess_is_named_in_the_status_and_requests_succeed(
-    client, model, arguments, cause
+    client, model, engine_args, router_args, cause
 ):
-    model.change(worker={"args": [*arguments, "--speedup", "0.2"]})
+    model.change(worker={"args": [*engine_args, "--speedup", "0.2"]}, router={"args": router_args})
     model.wait_until_settled()
     with client.load(chat_request(model, new_chat(), 4)):
         model.wait_for_condition("CacheRouting", "False", naming=cause)
