@@ -45,5 +45,7 @@ def test_adding_and_removing_prefill_drops_no_request(client, namespace):
 
         model.change(prefill=None)
         wait_for(lambda: not model.deployment("prefill"), "the prefill pool to go")
-        assert set(workers_by_role(model.wait_until_settled())) == {"both"}
+        # Its pod outlives the Deployment for a moment.
+        wait_for(lambda: set(workers_by_role(model)) == {"both"}, "only whole workers to serve")
+        model.wait_until_settled()
         load.wait_for_more()
