@@ -5,10 +5,13 @@ from itertools import count
 
 import pytest
 
+from kvroute_common import wire
 from kvroute_common.hashing import pack_hashes
 from kvroute_router.base.metrics import Outcome
 from kvroute_router.requests.sessions import session_of
+from kvroute_router.routing.state.cache_use import CACHES_PER_TICK
 from kvroute_router.routing.status import pool_status
+from kvroute_router.workers import loads
 from support.pool import Pool, tokens
 
 CACHE_BLOCKS = 4096
@@ -232,3 +235,19 @@ def test_an_agents_own_headers_name_its_session_and_each_subagent_has_another(se
         names += [session_of({session: "1", subagent: each}, "") for each in "ab"]
     assert None not in names
     assert len(set(names)) == len(names)
+
+
+def test_a_large_pool_is_surveyed_a_slice_at_a_time():
+    pool = Pool(CACHES_PER_TICK + 3)
+    for sidecar in pool.sidecars.values():
+        sidecar.store(tokens(16 * CACHE_BLOCKS // 8))
+    last = pool.fleet.target(f"w{CACHES_PER_TICK + 2}", 0)
+    fills = pool.fleet.loads.values[loads.REPORTED_FILL]
+
+    pool.advance(0.1)
+    assert Counter(fills[fills > 0]) == {1 / 8: CACHES_PER_TICK}
+    # One leaves before its turn, and the column that it gives up is not written again.
+    pool.fleet.apply(wire.Goodbye(last.worker.id), pool.now)
+    fills[last.slot] = -1
+    pool.advance(0.3)
+    assert Counter(fills[fills != 0]) == {1 / 8: CACHES_PER_TICK + 2, -1: 1}

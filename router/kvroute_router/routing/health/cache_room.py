@@ -31,8 +31,8 @@ class CacheRoom:
         self._balanced_at = math.inf
 
     def update(self, now: float) -> None:
-        """Logs each change of reason once."""
-        targets, before = self._use.prefilling_targets(), self.health
+        """Call after each survey. Logs each change of reason once."""
+        targets, before = self._use.surveyed_targets, self.health
         unbalanced = self._unbalanced(targets, now)
         self._balanced_at = min(self._balanced_at, now) if unbalanced else now
         if now - self._balanced_at < UNBALANCED_SECONDS:
@@ -46,7 +46,7 @@ class CacheRoom:
             log.warning("the caches lack room (%s): %s", self.health.reason, self.health.message)
 
     def _outgrown(self, targets: list[Target]) -> RoutingHealth | None:
-        working_set = self._use.working_set() or 0.0
+        working_set = self._use.surveyed_working_set or 0.0
         limit = COMFORTABLE_WORKING_SET if self.health.reason == "Outgrown" else 1.0
         if working_set <= limit or self._use.return_chance < CONVERSATIONAL_CHANCE:
             return None
@@ -65,7 +65,8 @@ class CacheRoom:
 
     def _unbalanced(self, targets: list[Target], now: float) -> RoutingHealth | None:
         values, share = self._table.values, self._traffic.share
-        full = [each for each in targets if values[loads.RECENT_FILL, each.slot] >= 1]
+        fills = values[loads.RECENT_FILL].tolist()
+        full = [each for each in targets if fills[each.slot] >= 1]
         if not full or self._traffic.requests.value(now) < 1:
             return None
         busiest = max(full, key=lambda each: share(each, now))

@@ -24,6 +24,8 @@ EVICTION_DEPTH = 7 / 8
 # Returns are still seen after this many times the pool's cache has been written over them.
 REMEMBERED_CACHES = 8
 SURVEY_SECONDS = 2.0
+# A larger pool is looked at over several ticks, so that a survey does not stall requests.
+CACHES_PER_TICK = 128
 # The blocks of a request that runs or waits are not idle, so they are touched this often.
 RETOUCH_SECONDS = 8.0
 # A cache that reports this much less than was sent to it has been cleared.
@@ -67,7 +69,11 @@ class CacheUse:
             maxlen=MAX_UNSHARED_USES
         )
         self._surveyed_at: float | None = None
+        self._unchecked: list[Target] = []
         self._unpriced_marks = 0
+        # As of the last survey, since a walk over a large pool takes milliseconds.
+        self.surveyed_targets: list[Target] = []
+        self.surveyed_working_set: float | None = None
         self.capacity_tokens = 0
         self.mean_cache_tokens = 0.0
         # That a block of a request is one that an earlier request had.
@@ -112,29 +118,38 @@ class CacheUse:
                 self._touch(target, marks, use.is_stored, use.is_arrival, now)
 
     def tick(self, now: float) -> bool:
-        """Call a few times a second. Returns whether it has looked at every cache anew."""
+        """Call a few times a second. Returns whether the pool's figures are new."""
         while self._open and now - next(iter(self._open.values()))[3] >= RETOUCH_SECONDS:
             user, (target, marks, is_stored, _) = self._open.popitem(last=False)
             self._open[user] = (target, marks, is_stored, now)
             self._use(target, marks, is_stored, False, now)
-        if is_due := self._surveyed_at is None or now - self._surveyed_at >= SURVEY_SECONDS:
+        is_due = self._surveyed_at is None or now - self._surveyed_at >= SURVEY_SECONDS
+        if is_due and not self._unchecked:
+            self._unchecked = list(self._fleet.targets())
+        for target in self._unchecked[:CACHES_PER_TICK]:
+            if not target.is_removed:
+                self._check(target)
+        del self._unchecked[:CACHES_PER_TICK]
+        if is_due:
             self._survey(now)
         self._price(now)
         return is_due
 
-    def prefilling_targets(self) -> list[Target]:
-        """Those whose caches save prefill. Decode workers count only if there are no others."""
-        ready = [target for target in self._fleet.targets() if target.worker.state == "ready"]
-        return [target for target in ready if target.worker.role != "decode"] or ready
-
     def working_set(self) -> float | None:
         """The blocks of active conversations over the pool's cache, if its size is known."""
-        blocks = sum(map(cache_blocks, self.prefilling_targets()))
-        return self._returns.active_marks * self._pool.blocks_per_mark / blocks if blocks else None
+        return self._active_share(sum(map(cache_blocks, self._prefilling_targets())))
 
     def forget(self, target: Target) -> None:
         self._caches.pop(target, None)
         self._fleet.loads.values[loads.RECENT_FILL, target.slot] = 0
+
+    def _prefilling_targets(self) -> list[Target]:
+        """Those whose caches save prefill. Decode workers count only if there are no others."""
+        ready = [target for target in self._fleet.targets() if target.worker.state == "ready"]
+        return [target for target in ready if target.worker.role != "decode"] or ready
+
+    def _active_share(self, blocks: int) -> float | None:
+        return self._returns.active_marks * self._pool.blocks_per_mark / blocks if blocks else None
 
     def _cache(self, target: Target) -> RecentBlocks:
         if (cache := self._caches.get(target)) is None:
@@ -166,19 +181,24 @@ class CacheUse:
         values[loads.RECENT_FILL, target.slot] = cache.fill
         values[loads.OLDEST_USED_AT, target.slot] = next(iter(cache.used_at.values()), 0.0)
 
+    def _check(self, target: Target) -> None:
+        """Compares what was sent to a cache with what it reports."""
+        values, cache, capacity = (
+            self._fleet.loads.values,
+            self._cache(target),
+            cache_blocks(target),
+        )
+        held = max(target.copy.block_count(), target.copy.block_count(Tier.HOST))
+        cache.resize(capacity)
+        if target.routing == "exact":
+            running = values[loads.CONTEXT_TOKENS, target.slot] / target.worker.block_size
+            cache.keep_newest(LOST_RATIO * (held + running))
+        self._note(target, cache)
+        values[loads.REPORTED_FILL, target.slot] = min(1, held / capacity) if capacity else 0
+
     def _survey(self, now: float) -> None:
-        values = self._fleet.loads.values
-        for target in self._fleet.targets():
-            cache, capacity = self._cache(target), cache_blocks(target)
-            block_size, copy = target.worker.block_size, target.copy
-            held = max(copy.block_count(), copy.block_count(Tier.HOST))
-            cache.resize(capacity)
-            if target.routing == "exact":
-                running = values[loads.CONTEXT_TOKENS, target.slot] / block_size
-                cache.keep_newest(LOST_RATIO * (held + running))
-            self._note(target, cache)
-            values[loads.REPORTED_FILL, target.slot] = min(1, held / capacity) if capacity else 0
-        sizes = [(cache_blocks(each), each.worker.block_size) for each in self.prefilling_targets()]
+        self.surveyed_targets = self._prefilling_targets()
+        sizes = [(cache_blocks(each), each.worker.block_size) for each in self.surveyed_targets]
         self.capacity_tokens = sum(count * block_size for count, block_size in sizes)
         self.mean_cache_tokens = self.capacity_tokens / max(1, len(sizes))
         if blocks := sum(count for count, _ in sizes):
@@ -186,6 +206,7 @@ class CacheUse:
         seconds = 0.0 if self._surveyed_at is None else now - self._surveyed_at
         self._surveyed_at = now
         self._returns.learn(now - np.fromiter(self._pool.used_at.values(), np.float64), seconds)
+        self.surveyed_working_set = self._active_share(blocks)
         self.return_chance = self._returns.returning_share
         # Pauses shorter than a survey are seen only in that share.
         after_pause = float(self._returns.chance(np.array([SURVEY_SECONDS]))[0])
