@@ -137,6 +137,7 @@ class CacheUse:
 
     def working_set(self) -> float | None:
         """The blocks of active conversations over the pool's cache, if its size is known."""
+        # Not the surveyed figure: the autoscaler multiplies this by the workers of this moment.
         return self._active_share(sum(map(cache_blocks, self._prefilling_targets())))
 
     def forget(self, target: Target) -> None:
@@ -183,11 +184,8 @@ class CacheUse:
 
     def _check(self, target: Target) -> None:
         """Compares what was sent to a cache with what it reports."""
-        values, cache, capacity = (
-            self._fleet.loads.values,
-            self._cache(target),
-            cache_blocks(target),
-        )
+        values = self._fleet.loads.values
+        cache, capacity = self._cache(target), cache_blocks(target)
         held = max(target.copy.block_count(), target.copy.block_count(Tier.HOST))
         cache.resize(capacity)
         if target.routing == "exact":
