@@ -121,3 +121,28 @@ def test_a_lookup_waits_neither_for_a_busy_worker_nor_for_one_to_wake():
     lookup = {"previous_response_id": "resp_1", "is_lookup": True, "by_load": True}
     assert saturated()[0].submit([], **lookup).lease
     assert Pool(0, wake_seconds=100).submit([], **lookup).refusal.status == 503
+
+
+@pytest.mark.parametrize("held", [40, 400])
+def test_a_pass_over_the_queue_ends_once_every_worker_is_found_blocked(held, monkeypatch):
+    pool = Pool(2, saturation_tokens=100)
+    assert not any(pool.submit(tokens(50_000, f"blocker {n}")).entry for n in range(2))
+    assert all(pool.submit(tokens(200, seed)).entry for seed in range(held))
+    looked_at, in_order = [], pool.core.queue.in_order
+    monkeypatch.setattr(
+        pool.core.queue, "in_order", lambda now: (looked_at.append(e) or e for e in in_order(now))
+    )
+    pool.core.waiting.release(pool.now)
+    assert 0 < len(looked_at) < 20
+
+
+def test_those_who_wait_for_a_blocked_worker_hold_up_nobody_behind_them():
+    pool, prefixes = Pool(2, saturation_tokens=100), [tokens(60_000, n) for n in range(2)]
+    blockers = []
+    for number, prefix in enumerate(prefixes):
+        pool[f"w{number}"].store(prefix)
+        blockers.append(pool.submit(prefix + tokens(5000, "blocker")))
+    assert all(pool.submit(prefixes[0] + tokens(200, seed)).entry for seed in range(20))
+    last = pool.submit(prefixes[1] + tokens(1000, "last"))
+    blockers[1].end(Outcome.OK, pool.now)
+    assert pool.released == [last]

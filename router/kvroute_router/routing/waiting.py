@@ -54,18 +54,29 @@ class Waiting:
 
     def release(self, now: float, is_news: bool = True) -> None:
         """Chooses again for held requests, in their order, and dispatches those that can go."""
-        if len(self._queue) == self._queue.waiting_for_room:
+        queue = self._queue
+        if len(queue) == queue.waiting_for_room:
             return
-        scored = second_thoughts = 0
-        for looked_at, entry in enumerate(self._queue.in_order(now)):
-            if scored >= MAX_SCORED_PER_PASS or looked_at >= MAX_LOOKED_AT_PER_PASS:
-                break
-            if entry.target is not None and self._core.admission.is_blocked(entry.target, now):
-                second_thoughts += 1
-                is_fresh = now - entry.scored_at < STALE_SHARE_OF_WAIT * (now - entry.held_at)
-                if second_thoughts > MAX_SECOND_THOUGHTS_PER_PASS or (is_fresh and not is_news):
+        scored = second_thoughts = stuck_requests = 0
+        # Blocked targets whose requests get no more tries in this pass, which ends if that is all.
+        stuck: set[Target] = set()
+        for entry in islice(queue.in_order(now), MAX_LOOKED_AT_PER_PASS):
+            if (target := entry.target) in stuck:
+                continue
+            if target is not None and self._core.admission.is_blocked(target, now):
+                if (second_thoughts := second_thoughts + 1) > MAX_SECOND_THOUGHTS_PER_PASS:
+                    stuck.add(target)
+                    stuck_requests += self._core.fleet.loads.values[
+                        loads.HELD_REQUESTS, target.slot
+                    ]
+                    if stuck_requests >= len(queue) - queue.waiting_for_room:
+                        break
                     continue
-            scored += self._try_release(entry, now)
+                is_fresh = now - entry.scored_at < STALE_SHARE_OF_WAIT * (now - entry.held_at)
+                if is_fresh and not is_news:
+                    continue
+            if (scored := scored + self._try_release(entry, now)) >= MAX_SCORED_PER_PASS:
+                break
 
     def unqueue(self, routed: RoutedRequest, was_served: bool, now: float) -> None:
         entry, routed.entry = routed.entry, None
