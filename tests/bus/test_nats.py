@@ -11,6 +11,8 @@ import ssl
 import subprocess
 import sys
 import time
+from itertools import groupby
+from types import SimpleNamespace
 
 import click
 import nacl.signing
@@ -278,20 +280,29 @@ async def test_a_router_repairs_what_its_overflowing_subscription_dropped(
     await link.close()
 
 
-async def test_a_backlog_lets_other_work_run(processes, start_bus, monkeypatch):
-    monkeypatch.setattr(nats, "TURN_SECONDS", -1)
-    bus, order = await start_bus(processes.nats().url), []
+@pytest.mark.parametrize(("other_work_turns", "longest_run"), [(0, 1), (10, 10)])
+async def test_a_backlog_and_other_work_take_turns_of_like_length(
+    processes, start_bus, monkeypatch, other_work_turns, longest_run
+):
+    bus, order, clock = await start_bus(processes.nats().url), [], [time.monotonic()]
+    monkeypatch.setattr(nats, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def other_work():
+        order.append("other work")
+        clock[0] += other_work_turns * nats.TURN_SECONDS
 
     def handle(payload):
+        if order[-1:] != ["message"]:
+            asyncio.get_running_loop().call_soon(other_work)
         order.append("message")
-        asyncio.get_running_loop().call_soon(order.append, "other work")
+        clock[0] += 1.001 * nats.TURN_SECONDS
 
     await bus.subscribe("data", handle)
     await answers(bus)
     for _ in range(100):
         await bus.publish("data", b"x")
-    await until(lambda: len(order) == 200, "every message")
-    assert order == ["message", "other work"] * 100
+    await until(lambda: order.count("message") == 100, "every message")
+    assert max(len(list(run)) for _, run in groupby(order)) == longest_run
 
 
 SUBSCRIBER = """

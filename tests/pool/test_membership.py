@@ -45,6 +45,18 @@ def test_a_dead_sidecar_leaves_its_engine_in_service_and_history_fills_in():
     assert pool.described("w0")["routing"] == "exact"
 
 
+def test_a_lagging_router_counts_only_its_own_running_time_as_a_sidecars_silence():
+    pool = Pool(1)
+    pool["w0"].muted = True
+    silences = []
+    for _ in range(4):
+        pool.now += 5
+        pool.fleet.on_lag(4.2, pool.now)
+        pool.core.tick(pool.now)
+        silences.append(pool.fleet.workers["w0"].is_silent)
+    assert silences == [False, False, False, True]
+
+
 def test_history_is_bounded_by_the_engines_cache():
     pool = Pool(0)
     pool.add("w0", has_events=False)

@@ -47,6 +47,19 @@ def test_wrong_tokens_show_even_when_no_reply_has_usage(verdict, expected):
     assert reason(pool, verdict) == "Exact"
 
 
+def test_events_that_a_lagging_router_has_yet_to_read_are_not_taken_for_wrong_tokens():
+    pool = Pool(1)
+    for seed in range(10):
+        pool.run(tokens(100, seed))
+        # Stale events and heartbeats go on arriving.
+        pool["w0"].store(tokens(100, f"earlier {seed}"))
+        pool.advance(0.5)
+        pool.fleet.on_lag(0.3, pool.now)
+    pool.advance(2)
+    assert reason(pool) == "Exact"
+    assert not pool.core.in_flight.awaited
+
+
 def test_a_wrong_prompt_length_shows():
     pool = Pool(2)
     traffic(pool, range(5), usage=(101, 0, 5))

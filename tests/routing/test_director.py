@@ -20,6 +20,7 @@ from kvroute_router.routing.settings import RoutingSettings
 from support.directed import directed
 from support.pool import chat
 from support.proxied import CHAT
+from support.waiting import until
 
 
 def join(pool, name, engine="vllm", **traits):
@@ -159,6 +160,14 @@ async def test_a_pool_that_stops_refuses_those_that_wait(director):
         await asyncio.sleep(0)
     with pytest.raises(ApiError, match="No worker"):
         await waiting
+
+
+async def test_a_pool_notices_that_its_router_was_held_up(director):
+    pool = director.table.pools["a"]
+    async with pool.running():
+        await until(lambda: pool.core.last_busy_at, "the first tick")
+        time.sleep(0.5)
+        await until(lambda: pool.core.fleet.lag_seconds > 0.2, "the lag to be noted")
 
 
 async def test_the_share_of_failures_is_current_when_asked_for_and_then_fades():

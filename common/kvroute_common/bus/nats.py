@@ -137,9 +137,14 @@ class NatsBus:
             await asyncio.wait([self._task])
 
     async def _take_turns(self) -> None:
-        """The library hands over a whole backlog without once letting the event loop run."""
+        """The library hands over a whole backlog without once letting the event loop run.
+
+        A turn may last as long as the other work just did, or a busy process would never catch up.
+        """
+        paused_at = time.monotonic()
         await asyncio.sleep(0)
-        self._turn_ends_at = time.monotonic() + TURN_SECONDS
+        now = time.monotonic()
+        self._turn_ends_at = now + max(TURN_SECONDS, now - paused_at)
 
     def _writable_client(self) -> Client:
         client = self._client

@@ -26,6 +26,9 @@ from kvroute_router.workers.dns_members import DnsMembers
 from kvroute_router.workers.model_filter import ModelFilter
 from kvroute_router.workers.worker import Worker
 
+# A tick that is later than this shows that the router is short of CPU.
+USUAL_LATENESS_SECONDS = 0.2
+
 
 class ModelPool:
     def __init__(
@@ -121,7 +124,10 @@ class ModelPool:
             self.readiness.update(self.prompts.loading, now)
             while self.core.fleet.sweep() and time.monotonic() < now + TICK_SECONDS:
                 await asyncio.sleep(0)
-            await self._alarm.sleep(self._tick_seconds())
+            due_at = time.monotonic() + (seconds := self._tick_seconds())
+            await self._alarm.sleep(seconds)
+            if (lag_seconds := time.monotonic() - due_at - USUAL_LATENESS_SECONDS) > 0:
+                self.core.fleet.on_lag(lag_seconds, time.monotonic())
 
     def _tick_seconds(self) -> float:
         core = self.core

@@ -12,6 +12,7 @@ from kvroute_router.base.faults import is_own_limit
 from kvroute_router.models.trials import run_trial
 from kvroute_router.routing.blame.trials import Trial
 from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, RoutingCore
+from kvroute_router.workers.fleet import Fleet
 from kvroute_router.workers.worker import Worker
 
 INTERVAL_SECONDS = 1.0
@@ -20,6 +21,8 @@ SCAN_SECONDS = 0.1
 ENGINE_TIMEOUT = aiohttp.ClientTimeout(total=4)
 SIDECAR_TIMEOUT = aiohttp.ClientTimeout(total=1)
 MAX_SIDECAR_REPLY_BYTES = 1024
+# A check that times out says nothing if the router itself lost more of its time than this.
+MAX_LAG_SECONDS = 1.0
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
@@ -31,7 +34,7 @@ async def probe_workers(core: RoutingCore, keys: EngineKeys) -> None:
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
 
         async def probe(worker: Worker) -> None:
-            if state := await _state(http, worker, keys):
+            if state := await _state(http, fleet, worker, keys):
                 fleet.on_probe(worker, state, time.monotonic())
             await asyncio.sleep(INTERVAL_SECONDS)
             probing.remove(worker)
@@ -51,9 +54,10 @@ async def probe_workers(core: RoutingCore, keys: EngineKeys) -> None:
 
 
 async def _state(
-    http: aiohttp.ClientSession, worker: Worker, keys: EngineKeys
+    http: aiohttp.ClientSession, fleet: Fleet, worker: Worker, keys: EngineKeys
 ) -> WorkerState | None:
     """None if the router itself could not ask."""
+    lag_before = fleet.lag_seconds
     try:
         async with await keys.request(
             http,
@@ -66,6 +70,8 @@ async def _state(
             # here may be a stranger that has the worker's old address.
             if reply.status not in (200, *REFUSED_STATUSES):
                 return "unhealthy"
+    except TimeoutError:
+        return None if fleet.lag_seconds - lag_before > MAX_LAG_SECONDS else "unhealthy"
     except _FAILURES as error:
         return None if is_own_limit(error) else "unhealthy"
     return "draining" if worker.is_silent and await _is_draining(http, worker) else "ready"

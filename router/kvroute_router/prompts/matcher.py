@@ -142,7 +142,8 @@ class Matcher:
             prompts = await self._theirs(job)
         except PromptError as error:
             self._failures += error.reason == "engine"
-            if self._failures >= FAILURES_BEFORE_PAUSE:
+            # Many calls that were already under way may fail together.
+            if self._failures >= FAILURES_BEFORE_PAUSE and time.monotonic() >= self._paused_until:
                 log.warning("requests that we tokenize wrongly are chained for now: %s", error)
                 self._paused_until = time.monotonic() + PAUSE_SECONDS
             return []

@@ -268,6 +268,8 @@ class RoutedRequest:
         target = lease.target
         was_due = outcome is Outcome.OK and lease.phase != "decode" and lease.expects_report
         was_due = was_due and target.reports_blocks and target.disturbed_at <= lease.started_at
+        # A router that is behind may have yet to read them.
+        was_due = was_due and self.core.fleet.lagged_at <= ended_at
         # Events that a fault holds up are missing only once a later heartbeat has come without.
         if was_due and not target.is_removed and (target.synced_at or now) <= ended_at:
             self.core.timers.at(now + 0.25, partial(self._give_up, lease, outcome, ended_at))

@@ -60,6 +60,8 @@ class Fleet:
         self.hit_rate = RecentRatio()
         # Where the first worker to name a model says that its files are.
         self.model_source = ""
+        # How late the router itself has run, in all, and when it last did.
+        self.lag_seconds, self.lagged_at = 0.0, float("-inf")
         self._on_stored = on_stored
         self._on_removed = on_removed
         self._own_names = {**dict.fromkeys(models, False), **dict.fromkeys(adapters, True)}
@@ -121,6 +123,14 @@ class Fleet:
                 worker = Worker(info, "unhealthy", listed_at=now, down_since=now)
                 self.workers[info.worker] = worker
                 self._add_target(worker, 0)
+
+    def on_lag(self, seconds: float, now: float) -> None:
+        """The router itself ran late, so what it has not heard meanwhile is no worker's fault."""
+        self.lag_seconds += seconds
+        self.lagged_at = now
+        for worker in self.workers.values():
+            if worker.heard_at is not None:
+                worker.heard_at = min(worker.heard_at + seconds, now)
 
     def needing_probes(self) -> list[Worker]:
         return [w for w in self.workers.values() if w.is_silent]
