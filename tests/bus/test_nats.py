@@ -280,9 +280,12 @@ async def test_a_router_repairs_what_its_overflowing_subscription_dropped(
     await link.close()
 
 
-@pytest.mark.parametrize(("other_work_turns", "longest_run"), [(0, 1), (10, 10)])
-async def test_a_backlog_and_other_work_take_turns_of_like_length(
-    processes, start_bus, monkeypatch, other_work_turns, longest_run
+@pytest.mark.parametrize(
+    ("backlogs", "other_work_turns", "longest_runs"),
+    [(1, 0, {1}), (1, 10, {10}), (3, 0, range(1, 10))],
+)
+async def test_backlogs_and_other_work_take_turns_of_like_length(
+    processes, start_bus, monkeypatch, backlogs, other_work_turns, longest_runs
 ):
     bus, order, clock = await start_bus(processes.nats().url), [], [time.monotonic()]
     monkeypatch.setattr(nats, "time", SimpleNamespace(monotonic=lambda: clock[0]))
@@ -297,12 +300,13 @@ async def test_a_backlog_and_other_work_take_turns_of_like_length(
         order.append("message")
         clock[0] += 1.001 * nats.TURN_SECONDS
 
-    await bus.subscribe("data", handle)
+    for _ in range(backlogs):
+        await bus.subscribe("data", handle)
     await answers(bus)
     for _ in range(100):
         await bus.publish("data", b"x")
-    await until(lambda: order.count("message") == 100, "every message")
-    assert max(len(list(run)) for _, run in groupby(order)) == longest_run
+    await until(lambda: order.count("message") == 100 * backlogs, "every message")
+    assert max(len(list(run)) for _, run in groupby(order)) in longest_runs
 
 
 SUBSCRIBER = """

@@ -144,7 +144,9 @@ class NatsBus:
         paused_at = time.monotonic()
         await asyncio.sleep(0)
         now = time.monotonic()
-        self._turn_ends_at = now + max(TURN_SECONDS, now - paused_at)
+        # Another subscription's turn is no such work, or each would lengthen the next.
+        others_seconds = now - max(paused_at, self._turn_ends_at)
+        self._turn_ends_at = max(self._turn_ends_at, now + max(TURN_SECONDS, others_seconds))
 
     def _writable_client(self) -> Client:
         client = self._client
