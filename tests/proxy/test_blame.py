@@ -6,16 +6,16 @@ import json
 import os
 import time
 
-import aiohttp
 import pytest
 
 from kvroute_common.engine_keys import EngineKeys
-from kvroute_router.models import probing
 from kvroute_router.models import trials as trial_requests
+from kvroute_router.models.patience import patience
 from kvroute_router.models.probing import probe_workers
 from kvroute_router.requests.traits import describe
 from kvroute_router.routing.blame import trials
 from kvroute_router.routing.request import RouteRequest
+from support.pool import Pool
 from support.proxied import CHAT, HELLO, STREAM, raw_post
 from support.scripted import DONE, STREAM_HEAD, answer, chat_event, chunk, event
 from support.waiting import until
@@ -150,26 +150,13 @@ async def test_a_stranger_that_answers_404_to_health_checks_gets_no_prompts(prox
     assert (await proxy.post(HELLO)).status == 503
 
 
-async def test_health_checks_that_time_out_while_the_router_lags_count_for_nothing(
-    proxy, monkeypatch
-):
-    monkeypatch.setattr(probing, "ENGINE_TIMEOUT", aiohttp.ClientTimeout(total=0.3))
-    monkeypatch.setattr(probing, "INTERVAL_SECONDS", 0)
-    failures = []
-
-    async def hangs_as_the_router_lags_at_first(call):
-        failures.append(worker.failed_probes)
-        if len(failures) <= 3:
-            proxy.fleet.on_lag(2 * probing.MAX_LAG_SECONDS, time.monotonic())
-        await call.hang()
-
-    await proxy.start(hangs_as_the_router_lags_at_first)
-    del proxy.heartbeats["w0"]
-    worker = proxy.fleet.workers["w0"]
-    worker.is_silent = True
-    with_trials(proxy)
-    await until(lambda: worker.is_down, "the worker to be down")
-    assert failures[:4] == [0] * 4
+async def test_patience_lasts_longer_by_the_routers_own_lag_and_then_ends():
+    fleet, began_at = Pool(0).fleet, time.monotonic()
+    with pytest.raises(TimeoutError):
+        async with patience(fleet, 0.01):
+            fleet.on_lag(0.3, began_at)
+            await asyncio.Event().wait()
+    assert time.monotonic() - began_at >= 0.3
 
 
 LACKS = replying({"error": {"message": "not found"}}, 404)

@@ -30,6 +30,7 @@ MAX_MISSED_PINGS = 3
 # A process that stood still this long, and then lost its connection, was cut off for being slow.
 STALL_SECONDS = 1.0
 TURN_SECONDS = 0.002
+MAX_TURN_SECONDS = 0.25
 DEFAULT_MAX_PAYLOAD = 2**20
 # Beyond these, `publish` raises and arriving messages are dropped and counted.
 MAX_UNSENT_BYTES = 16 * 2**20
@@ -145,7 +146,7 @@ class NatsBus:
         await asyncio.sleep(0)
         now = time.monotonic()
         # Another subscription's turn is no such work, or each would lengthen the next.
-        others_seconds = now - max(paused_at, self._turn_ends_at)
+        others_seconds = min(now - max(paused_at, self._turn_ends_at), MAX_TURN_SECONDS)
         self._turn_ends_at = max(self._turn_ends_at, now + max(TURN_SECONDS, others_seconds))
 
     def _writable_client(self) -> Client:

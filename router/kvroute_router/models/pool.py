@@ -114,20 +114,21 @@ class ModelPool:
                 yield follow_dns(fleet, fleet.listing, name, is_prefill)
 
     async def _tick(self) -> None:
+        due_at = time.monotonic()
         while True:
             if await self.link.call_roll_if_connected():
                 self.readiness.on_roll_call(time.monotonic())
             now = time.monotonic()
+            if (lag_seconds := now - due_at - USUAL_LATENESS_SECONDS) > 0:
+                self.core.fleet.on_lag(lag_seconds, now)
             self.core.tick(now)
             self.link.fetch_snapshots(now)
             self.prompts.use_model(self.core.fleet.model_source)
             self.readiness.update(self.prompts.loading, now)
             while self.core.fleet.sweep() and time.monotonic() < now + TICK_SECONDS:
                 await asyncio.sleep(0)
-            due_at = time.monotonic() + (seconds := self._tick_seconds())
+            due_at = now + (seconds := self._tick_seconds())
             await self._alarm.sleep(seconds)
-            if (lag_seconds := time.monotonic() - due_at - USUAL_LATENESS_SECONDS) > 0:
-                self.core.fleet.on_lag(lag_seconds, time.monotonic())
 
     def _tick_seconds(self) -> float:
         core = self.core

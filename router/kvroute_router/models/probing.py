@@ -9,6 +9,7 @@ from yarl import URL
 from kvroute_common.engine_keys import REFUSED_STATUSES, EngineKeys
 from kvroute_common.wire import WorkerState
 from kvroute_router.base.faults import is_own_limit
+from kvroute_router.models.patience import patience
 from kvroute_router.models.trials import run_trial
 from kvroute_router.routing.blame.trials import Trial
 from kvroute_router.routing.core import HOUSEKEEPING_SECONDS, RoutingCore
@@ -18,11 +19,9 @@ from kvroute_router.workers.worker import Worker
 INTERVAL_SECONDS = 1.0
 SCAN_SECONDS = 0.1
 # SGLang's health check generates a token, and takes a second at best.
-ENGINE_TIMEOUT = aiohttp.ClientTimeout(total=4)
-SIDECAR_TIMEOUT = aiohttp.ClientTimeout(total=1)
+ENGINE_TIMEOUT_SECONDS = 4.0
+SIDECAR_TIMEOUT_SECONDS = 1.0
 MAX_SIDECAR_REPLY_BYTES = 1024
-# A check that times out says nothing if the router itself lost more of its time than this.
-MAX_LAG_SECONDS = 1.0
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
@@ -40,7 +39,8 @@ async def probe_workers(core: RoutingCore, keys: EngineKeys) -> None:
             probing.remove(worker)
 
         async def hold(trial: Trial) -> None:
-            core.trials.on_result(trial, *await run_trial(http, keys, trial), time.monotonic())
+            faults = await run_trial(http, fleet, keys, trial)
+            core.trials.on_result(trial, *faults, time.monotonic())
 
         while True:
             for trial in core.trials.due(time.monotonic()):
@@ -57,35 +57,32 @@ async def _state(
     http: aiohttp.ClientSession, fleet: Fleet, worker: Worker, keys: EngineKeys
 ) -> WorkerState | None:
     """None if the router itself could not ask."""
-    lag_before = fleet.lag_seconds
     try:
-        async with await keys.request(
-            http,
-            "GET",
-            f"{worker.url.rstrip('/')}/health",
-            timeout=ENGINE_TIMEOUT,
-            allow_redirects=False,
-        ) as reply:
+        async with (
+            patience(fleet, ENGINE_TIMEOUT_SECONDS),
+            await keys.request(
+                http, "GET", f"{worker.url.rstrip('/')}/health", allow_redirects=False
+            ) as reply,
+        ):
             # An engine that wants a key we do not have is still alive. Whatever else answers
             # here may be a stranger that has the worker's old address.
             if reply.status not in (200, *REFUSED_STATUSES):
                 return "unhealthy"
-    except TimeoutError:
-        return None if fleet.lag_seconds - lag_before > MAX_LAG_SECONDS else "unhealthy"
     except _FAILURES as error:
         return None if is_own_limit(error) else "unhealthy"
-    return "draining" if worker.is_silent and await _is_draining(http, worker) else "ready"
+    return "draining" if worker.is_silent and await _is_draining(http, fleet, worker) else "ready"
 
 
-async def _is_draining(http: aiohttp.ClientSession, worker: Worker) -> bool:
+async def _is_draining(http: aiohttp.ClientSession, fleet: Fleet, worker: Worker) -> bool:
     """An engine looks healthy until it is signalled; only its sidecar knows what is coming."""
     if not worker.info.sidecar_port:
         return False
     try:
         url = URL(worker.url).origin().with_scheme("http").with_port(worker.info.sidecar_port)
-        async with http.get(
-            url / "readyz", timeout=SIDECAR_TIMEOUT, allow_redirects=False
-        ) as reply:
+        async with (
+            patience(fleet, SIDECAR_TIMEOUT_SECONDS),
+            http.get(url / "readyz", allow_redirects=False) as reply,
+        ):
             return b'"draining"' in await reply.content.read(MAX_SIDECAR_REPLY_BYTES)
     except _FAILURES:
         return False

@@ -8,7 +8,9 @@ import aiohttp
 from kvroute_common.engine_keys import EngineKeys
 from kvroute_router.base.faults import Fault, fault_of, is_own_limit
 from kvroute_router.engines import dialect_of
+from kvroute_router.models.patience import patience
 from kvroute_router.routing.blame.trials import CHAT, EMBEDDINGS, TIMEOUT_SECONDS, Trial
+from kvroute_router.workers.fleet import Fleet
 from kvroute_router.workers.worker import Target
 
 MAX_REPLY_BYTES = 1 << 20
@@ -19,21 +21,21 @@ _has_answer = re.compile(
 
 
 async def run_trial(
-    http: aiohttp.ClientSession, keys: EngineKeys, trial: Trial
+    http: aiohttp.ClientSession, fleet: Fleet, keys: EngineKeys, trial: Trial
 ) -> tuple[Fault | None, Fault | None]:
     """What went wrong on the target, and what then went wrong on the witness."""
     try:
-        fault = await _ask(http, keys, trial, trial.target)
+        fault = await _ask(http, fleet, keys, trial, trial.target)
         if fault is None or trial.witness is None:
             return fault, None
-        return fault, await _ask(http, keys, trial, trial.witness)
+        return fault, await _ask(http, fleet, keys, trial, trial.witness)
     except OSError:
         # The router's own limit stood in the way, so neither side is the worse for it.
         return Fault.FULL, Fault.FULL
 
 
 async def _ask(
-    http: aiohttp.ClientSession, keys: EngineKeys, trial: Trial, target: Target
+    http: aiohttp.ClientSession, fleet: Fleet, keys: EngineKeys, trial: Trial, target: Target
 ) -> Fault | None:
     worker = target.worker
     body: dict[str, object] = {"model": trial.model} if trial.model else {}
@@ -49,15 +51,17 @@ async def _ask(
         name, _, value = line.decode().strip().partition(": ")
         headers, body = headers | ({name: value} if name else {}), body | fields
     try:
-        async with await keys.request(
-            http,
-            "POST",
-            worker.url.rstrip("/") + trial.path,
-            headers=headers,
-            json=body,
-            timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
-            allow_redirects=False,
-        ) as reply:
+        async with (
+            patience(fleet, TIMEOUT_SECONDS),
+            await keys.request(
+                http,
+                "POST",
+                worker.url.rstrip("/") + trial.path,
+                headers=headers,
+                json=body,
+                allow_redirects=False,
+            ) as reply,
+        ):
             if reply.status >= 300:
                 return fault_of(reply.status)
             data = b""
