@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -54,28 +55,12 @@ class Waiting:
 
     def release(self, now: float, is_news: bool = True) -> None:
         """Chooses again for held requests, in their order, and dispatches those that can go."""
-        queue = self._queue
-        if len(queue) == queue.waiting_for_room:
+        if len(self._queue) == self._queue.waiting_for_room:
             return
-        scored = second_thoughts = stuck_requests = 0
-        # Blocked targets whose requests get no more tries in this pass, which ends if that is all.
-        stuck: set[Target] = set()
-        for entry in islice(queue.in_order(now), MAX_LOOKED_AT_PER_PASS):
-            if (target := entry.target) in stuck:
-                continue
-            if target is not None and self._core.admission.is_blocked(target, now):
-                if (second_thoughts := second_thoughts + 1) > MAX_SECOND_THOUGHTS_PER_PASS:
-                    stuck.add(target)
-                    stuck_requests += self._core.fleet.loads.values[
-                        loads.HELD_REQUESTS, target.slot
-                    ]
-                    if stuck_requests >= len(queue) - queue.waiting_for_room:
-                        break
-                    continue
-                is_fresh = now - entry.scored_at < STALE_SHARE_OF_WAIT * (now - entry.held_at)
-                if is_fresh and not is_news:
-                    continue
-            if (scored := scored + self._try_release(entry, now)) >= MAX_SCORED_PER_PASS:
+        scored = 0
+        for entry in self._worth_trying(now, is_news):
+            scored += self._try_release(entry, now)
+            if scored >= MAX_SCORED_PER_PASS:
                 break
 
     def unqueue(self, routed: RoutedRequest, was_served: bool, now: float) -> None:
@@ -89,6 +74,27 @@ class Waiting:
                 self._line.keep_place(entry.request, entry.asked_at, now)
             if not self._queue.waiting_for_room:
                 self._line.first = None
+
+    def _worth_trying(self, now: float, is_news: bool) -> Iterator[QueueEntry[RoutedRequest]]:
+        """Ends once all that are left wait for blocked targets, and would get no more tries."""
+        queue, table = self._queue, self._core.fleet.loads
+        second_thoughts = stuck_requests = 0
+        stuck: set[Target] = set()
+        for entry in islice(queue.in_order(now), MAX_LOOKED_AT_PER_PASS):
+            target = entry.target
+            if target in stuck:
+                continue
+            if target is None or not self._core.admission.is_blocked(target, now):
+                yield entry
+            elif second_thoughts < MAX_SECOND_THOUGHTS_PER_PASS:
+                second_thoughts += 1
+                if is_news or now - entry.scored_at >= STALE_SHARE_OF_WAIT * (now - entry.held_at):
+                    yield entry
+            else:
+                stuck.add(target)
+                stuck_requests += table.values[loads.HELD_REQUESTS, target.slot]
+                if stuck_requests >= len(queue) - queue.waiting_for_room:
+                    return
 
     def _release_for_room(self, now: float) -> None:
         """Tries the first in line, and behind it only those that are small beside it."""
