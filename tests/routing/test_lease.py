@@ -183,3 +183,18 @@ def test_a_policy_hears_when_and_how_each_lease_ends():
     pool = Pool(1, Listening())
     pool.submit(PROMPT, tenant="t").end(Outcome.CANCELLED, pool.now + 2)
     assert heard == [("t", Outcome.CANCELLED, 2)]
+
+
+@pytest.mark.parametrize(("later_seconds", "is_slow"), [(0.03, False), (0.09, True)])
+def test_a_worker_shunned_as_slow_is_measured_again(later_seconds, is_slow):
+    pool = Pool(2)
+    latency, (steady, doubted) = pool.core.latency, pool.fleet.targets()
+    for _ in range(100):
+        latency.observe(steady, 100, 0.03)
+    latency.observe(doubted, 100, 0.09)
+    assert pool.described("w1")["slowness"] > 1.2
+    for _ in range(40):
+        latency.observe(steady, 100, 0.03)
+    assert pool.described("w1")["slowness"] == 1
+    latency.observe(doubted, 100, later_seconds)
+    assert (pool.described("w1")["slowness"] > 1.2) == is_slow

@@ -1,5 +1,6 @@
 """Learns how long prefill takes: one fit for the pool, and a factor for each target."""
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 from kvroute_router.workers import loads
@@ -11,6 +12,9 @@ POOL_MEMORY_SAMPLES = 500
 TARGET_MEMORY_SAMPLES = 100
 # A target counts as average until it has about this many samples' worth of evidence.
 TARGET_PRIOR_SAMPLES = 5
+# A target that counts as slow may get no request to clear it. So one that has missed this many
+# turns counts as average again.
+STALE_TURNS = 16
 # One stalled request must not condemn a worker, nor bend the line.
 MAX_RATIO = 4.0
 MIN_SECONDS_PER_TOKEN = 1e-8
@@ -46,7 +50,9 @@ class LatencyModel:
         self.overhead_seconds = self.seconds_per_token = self.tokens_per_pair = 0.0
         for tokens, seconds in PRIOR_POINTS:
             self._fit(tokens, 0.0, seconds)
-        self._seconds_by_target: dict[Target, tuple[float, float]] = {}
+        self._sample_count = 0
+        # Seconds taken and expected, and its last sample's number. The stalest is first.
+        self._seconds_by_target: OrderedDict[Target, tuple[float, float, int]] = OrderedDict()
 
     @property
     def usual_depth(self) -> float:
@@ -89,9 +95,11 @@ class LatencyModel:
         expected = self._pool_seconds(tokens, pairs)
         taken = min(max(seconds, expected / MAX_RATIO), expected * MAX_RATIO)
         kept = 1 - 1 / TARGET_MEMORY_SAMPLES
-        all_taken, all_expected = self._seconds_by_target.get(target, (0.0, 0.0))
+        all_taken, all_expected, _ = self._seconds_by_target.pop(target, (0.0, 0.0, 0))
         all_taken, all_expected = all_taken * kept + taken, all_expected * kept + expected
-        self._seconds_by_target[target] = (all_taken, all_expected)
+        self._sample_count += 1
+        self._seconds_by_target[target] = (all_taken, all_expected, self._sample_count)
+        self._forget_stalest()
         prior = TARGET_PRIOR_SAMPLES * self._y / self._n
         if all_expected + prior > 0:
             slowness = (all_taken + prior) / (all_expected + prior)
@@ -100,6 +108,12 @@ class LatencyModel:
 
     def forget(self, target: Target) -> None:
         self._seconds_by_target.pop(target, None)
+
+    def _forget_stalest(self) -> None:
+        target, (*_, number) = next(iter(self._seconds_by_target.items()))
+        if self._sample_count - number > STALE_TURNS * len(self._seconds_by_target):
+            self.forget(target)
+            self._table.values[loads.SLOWNESS, target.slot] = 1.0
 
     def _pool_seconds(self, tokens: float, pairs: float) -> float:
         work = tokens + self.tokens_per_pair * pairs
